@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test bench lint
+
+demo: $(VENV)/.run
+	$(BIN)/python docs/examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2
+
+# make bench [CORPUS=folder of .jsonl.zst files] [ONLY="stream mixing"]
+bench: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ONLY)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# On Linux, PyPI's torch brings several GB of CUDA libraries. So try for the CPU build first: from
+# wherever pip is set up to look, then from PyTorch's own index.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "$(TORCH)+cpu" 2>/dev/null \
+		|| $(PIP) --retries 0 --timeout 15 --index-url https://download.pytorch.org/whl/cpu "$(TORCH)" 2>/dev/null \
+		|| $(PIP) "$(TORCH)"
+	touch $@
+
+$(VENV)/.run: pyproject.toml $(VENV)/.torch
+	$(PIP) "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	$(PIP) "$(TORCH)" -e ".[dev]"
+	touch $@ $(VENV)/.run

@@ -1,0 +1,67 @@
+"""Stream, tokenize, mix and resume training text, straight from compressed files.
+
+The names exported here are the public ones. Modules below this one are not.
+"""
+
+from . import corpus
+from .core.context import Context
+from .core.cursor import Cursor
+from .core.errors import DataError, StateError
+from .core.pipe import Pipe
+from .core.stage import Stage, then
+from .corpus import load_corpus, load_records
+from .stages.batch import batch
+from .stages.cycle import cycle
+from .stages.iterable import from_iterable
+from .stages.map import filter as filter
+from .stages.map import flatmap
+from .stages.map import map as map
+from .stages.mix import SampleMultiplexerDataPipe, mix
+from .stages.shard import flat_shard_by_rank, shard_by_rank
+from .stages.shuffle import seeded_shuffle, shuffle
+from .stages.slice import drop, take
+from .stages.slice import slice as slice
+from .stages.split import split
+from .storage.opening import expand_paths, load_from_fsspec_fancy
+from .storage.options import Limits, Network
+from .text.encoders import tokenizer_backend
+from .text.group import concatenate_and_group_texts, group_tokens, tokenize_and_group_texts
+from .text.tokenize import tokenize
+
+__version__ = "0.1.0"
+
+# `map`, `filter` and `slice` are public too, but a star import must not hide the built-ins.
+__all__ = [
+    "Context",
+    "Cursor",
+    "DataError",
+    "Limits",
+    "Network",
+    "Pipe",
+    "SampleMultiplexerDataPipe",
+    "Stage",
+    "StateError",
+    "batch",
+    "concatenate_and_group_texts",
+    "corpus",
+    "cycle",
+    "drop",
+    "expand_paths",
+    "flat_shard_by_rank",
+    "flatmap",
+    "from_iterable",
+    "group_tokens",
+    "load_corpus",
+    "load_from_fsspec_fancy",
+    "load_records",
+    "mix",
+    "seeded_shuffle",
+    "shard_by_rank",
+    "shuffle",
+    "split",
+    "take",
+    "then",
+    "tokenize",
+    "tokenize_and_group_texts",
+    "tokenizer_backend",
+]

@@ -1,0 +1,1 @@
+"""Pipes, cursors, contexts and states: what every stage stands on."""

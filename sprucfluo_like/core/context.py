@@ -1,0 +1,109 @@
+"""What a cursor knows about its place in a run: its lane, its epoch and the clock."""
+
+import logging
+import os
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+T = TypeVar("T")
+logger = logging.getLogger("sprucfluo_like")
+
+WeightChange = tuple[int, dict[str, float]]
+
+
+class Run:
+    """What the lanes of one process share: file listings, tokenizers, connections."""
+
+    def __init__(self, extras: frozenset[str] = frozenset()) -> None:
+        # Fields that the consumer wants on each sample; stages make them only on request.
+        self.extras = extras
+        # (clock position, weights by source name), in order. Replaced whole, never edited,
+        # because a prefetching thread reads it.
+        self.weight_changes: tuple[WeightChange, ...] = ()
+        self.cleanup = ExitStack()
+        self._shared: dict[Hashable, Any] = {}
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def warn_once(self, message: str) -> None:
+        self.shared(message, lambda: logger.warning("%s", message))
+
+    def close(self) -> None:
+        """Ends threads and connections. Listings stay, so a state can still be taken."""
+        self.cleanup.close()
+
+
+class Clock:
+    """The global position that a lane is about to hand out. Whoever drives the lane sets it."""
+
+    __slots__ = ("position",)
+
+    def __init__(self) -> None:
+        self.position = 0
+
+    @contextmanager
+    def rewound(self, position: int) -> Iterator[None]:
+        """Lets a stage rebuild held items as they were when it first pulled them."""
+        now, self.position = self.position, position
+        try:
+            yield
+        finally:
+            self.position = now
+
+
+@dataclass(frozen=True)
+class Context:
+    """A cursor reads share `lane` of `lanes`. The lanes of a bare pipe are `worker * ranks + rank`."""
+
+    lane: int = 0
+    lanes: int = 1
+    ranks: int = 1
+    epochs: tuple[int, ...] = ()  # One number for each enclosing loop, outermost first.
+    path: str = ""  # The enclosing mixes' names for this branch, as "web/english/".
+    run: Run = field(default_factory=Run)
+    clock: Clock = field(default_factory=Clock)
+
+    @property
+    def epoch_key(self) -> tuple[int, ...]:
+        """For seeding. Trailing zeros go, so that a loop's first epoch equals a plain pass."""
+        epochs = self.epochs
+        while epochs and epochs[-1] == 0:
+            epochs = epochs[:-1]
+        return epochs
+
+    def in_epoch(self, epoch: int) -> "Context":
+        """Each epoch moves the lane on by one share, so that none stays on the same documents."""
+        return replace(self, lane=(self.lane + epoch) % self.lanes, epochs=(*self.epochs, epoch))
+
+    def single_lane(self) -> "Context":
+        return replace(self, lane=0, lanes=1, ranks=1)
+
+    def without_ranks(self) -> "Context":
+        return replace(self, lane=self.lane // self.ranks, lanes=self.lanes // self.ranks, ranks=1)
+
+
+def process_rank() -> tuple[int, int]:
+    """The rank and the world size, from torch.distributed or else the environment."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank, size = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or "1"
+    if rank is None and size == "1":
+        return 0, 1
+    if rank is None or not (rank.isdigit() and size.isdigit() and int(rank) < int(size)):
+        raise ValueError(f"the environment's RANK={rank} and WORLD_SIZE={size} don't name a rank")
+    return int(rank), int(size)
+
+
+def process_context(rank: int, world_size: int) -> Context:
+    """The context of a bare pipe in this process, which may be a DataLoader worker."""
+    info = get_worker_info()
+    worker, workers = (info.id, info.num_workers) if info else (0, 1)
+    return Context(lane=worker * world_size + rank, lanes=workers * world_size, ranks=world_size)

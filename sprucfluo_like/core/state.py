@@ -1,0 +1,106 @@
+"""Saved states: their envelope, the comparison of recipes, and the tallies inside them."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import orjson
+import xxhash
+
+from .cursor import State
+from .errors import StateError
+
+
+def digest(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def json_digest(value: Any) -> str:
+    return digest(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))
+
+
+def check_format(state: Any, name: str, version: int) -> None:
+    found = state.get("format") if isinstance(state, Mapping) else None
+    if found != name:
+        what = f"a {found!r} state" if found else f"a {type(state).__name__} without a 'format'"
+        raise StateError(f"expected a {name!r} state, got {what}")
+    if state.get("version") != version:
+        raise StateError(
+            f"the state has format version {state.get('version')!r} and this release reads {version}: "
+            "it is damaged, or needs a newer sprucfluo_like"
+        )
+
+
+def seal(body: State) -> State:
+    """A private copy of `body`, with a checksum."""
+    data = orjson.dumps(body, option=orjson.OPT_SORT_KEYS)
+    return {**orjson.loads(data), "checksum": digest(data)}
+
+
+def unseal(state: Mapping[str, Any]) -> State:
+    try:
+        body = seal({key: value for key, value in state.items() if key != "checksum"})
+    except TypeError as error:
+        raise StateError(f"the state is damaged: it is not JSON data ({error})") from None
+    if body["checksum"] != state.get("checksum"):
+        raise StateError("the state is damaged: its checksum doesn't match its contents")
+    return body
+
+
+def branches(node: State) -> dict[str, State]:
+    """What lies upstream of a cursor's state or a recipe, by the name that it adds to the path."""
+    found = {f"{name}/": child for name, child in node.get("sources", {}).items()}
+    found[""] = node.get("source")
+    return {name: child for name, child in found.items() if child}
+
+
+def counts(state: State | None) -> Counter[str]:
+    """Sums the tallies in a cursor's state, under keys such as "web/filtered".
+
+    Tallies live in states so that they roll back with them: rebuilding a buffer counts nothing twice.
+    """
+    total: Counter[str] = Counter(state.get("counts") if state else None)
+    # A "repeated" upstream is run in full by every lane; the first lane's tallies stand for all.
+    if state and not state.get("repeated"):
+        for name, child in branches(state).items():
+            total.update({name + key: count for key, count in counts(child).items()})
+    return total
+
+
+def differences(saved: State, current: State, path: str = "") -> Iterator[str]:
+    """Says in words how two recipes differ."""
+    where = f" in source {path[:-1]!r}" if path else ""
+    if _stages(saved) != _stages(current):
+        yield f"the stages{where} were {_stages(saved)} and are {_stages(current)}"
+        return
+    for key in sorted((saved.keys() | current.keys()) - {"source", "sources"}):
+        if saved.get(key) != current.get(key):
+            yield f"{key} of {saved['stage']}{where} was {saved.get(key)!r} and is {current.get(key)!r}"
+    old, new = branches(saved), branches(current)
+    for name in sorted(old.keys() | new.keys()):
+        if name in old and name in new:
+            yield from differences(old[name], new[name], path + name)
+        else:
+            yield f"source {(path + name)[:-1]!r} was {'removed' if name in old else 'added'}"
+
+
+def _stages(recipe: State) -> str:
+    upstream = recipe.get("source")
+    return f"{_stages(upstream)} > {recipe['stage']}" if upstream else recipe["stage"]
+
+
+def check_recipe(saved: State, current: State, advice: str = "") -> None:
+    found = list(differences(saved, current))
+    if found:
+        raise StateError(f"the state belongs to another recipe: {'; '.join(found)}{advice}")
+
+
+def function_name(fn: Any) -> str:
+    """How a user's function enters a fingerprint. Its code doesn't: a comment must not bar a resume."""
+    if not isinstance(fn, functools.partial):
+        return getattr(fn, "__name__", type(fn).__name__)
+    # Strings could be credentials or folders, so only numbers are recorded.
+    bound = [*enumerate(fn.args), *sorted(fn.keywords.items())]
+    numbers = ", ".join(f"{key}={value}" for key, value in bound if isinstance(value, (int, float)))
+    return f"{function_name(fn.func)}({numbers})"

@@ -1,0 +1,71 @@
+"""What a format's reader is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..storage.content import Content
+from ..storage.decompress import BadData
+from ..storage.options import Limits
+from .layout import Piece
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    encoding: str | None = None
+    compression: str | None = "infer"
+    compression_opts: dict[str, Any] = field(default_factory=dict)
+    limits: Limits = Limits()
+    text_key: str | None = None  # Set where only the text is wanted.
+    columns: tuple[str, ...] | None = None
+
+
+class Chunk(NamedTuple):
+    """Some consecutive records. Only those that belong to the lane are decoded."""
+
+    raw: Sequence[Any]
+    decode: Callable[[Any], Any]  # Raises BadData for a bad record.
+    place: Callable[[int], str]  # For messages: "line 7" for the record at an index.
+    unit: int | None = None  # A start from which `Request.span` can resume at this chunk.
+
+
+class Request:
+    """The part of a file to read.
+
+    A reader that can seek calls `span`, and reads just that. One that doesn't reads everything, and
+    its records are dealt to lanes by number.
+    """
+
+    def __init__(self, options: ReadOptions, piece: Piece = Piece(), resume_at: int | None = None, depth: int = 0):
+        self.options, self.depth = options, depth
+        self._piece, self._resume_at = piece, resume_at
+        self.is_cut = False
+
+    def span(self, units: int) -> tuple[int, int]:
+        self.is_cut = True
+        start, stop = self._piece.span(units)
+        return start if self._resume_at is None else self._resume_at, stop
+
+
+Reader = Callable[[Content, Request], Iterator[Chunk]]
+
+
+class BadPlace(BadData):
+    """Damage that ends a file, at a place that the reader knows."""
+
+    def __init__(self, place: str, cause: str) -> None:
+        super().__init__(cause)
+        self.place = place
+
+
+def too_large(limits: Limits) -> str:
+    return f"the record is larger than {limits.record_bytes:,} bytes; raise it with sf.Limits(record_bytes=...)"
+
+
+def numbered(word: str, first: int) -> Callable[[int], str]:
+    return lambda index: f"{word} {first + index}"
+
+
+def unchanged(record: Any) -> Any:
+    return record

@@ -1,0 +1,104 @@
+"""Reading one lane's piece of one file, from any position."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from ..core.cursor import State
+from ..core.errors import DataError, StateError
+from ..storage.content import Content
+from ..storage.decompress import BadData, split_suffix
+from ..storage.files import Entry
+from .base import BadPlace, Chunk, Reader, ReadOptions, Request
+from .fields import extractor
+from .layout import Piece
+
+WASTE_WARNING = 8  # Times that a file is read over, by the lanes that share it.
+
+# Told what would be lost ("bad_records" or "bad_files") and why. It raises, or reading goes on.
+OnDamage = Callable[[str, DataError], None]
+
+
+class PieceReader:
+    """The position is a number of records past a unit: a place that the format can seek to, or the start."""
+
+    def __init__(self, entry: Entry, piece: Piece, options: ReadOptions, reader: Reader, state: State | None) -> None:
+        self._piece, self._options, self._reader = piece, options, reader
+        self._unit: int | None = state["unit"] if state else None
+        self._passed: int = state["passed"] if state else 0
+        self._marks: dict[str, str] | None = state["marks"] if state else None
+        self._file = entry.open()
+        if split_suffix(entry.location)[1]:
+            self._file.expect(0, None)
+        elif not state and entry.size and entry.location.endswith((".jsonl", ".txt")):
+            start, stop = piece.span(entry.size)
+            self._file.expect(max(start - 1, 0), stop)
+
+    def check(self) -> None:
+        """Raises StateError if this is not the file that the state was reading."""
+        marks = self._file.marks()
+        if self._marks and any(self._marks.get(key, value) != value for key, value in marks.items()):
+            raise StateError(f"{self._file.entry.location}: the file has changed since the state was saved")
+        self._marks = marks
+
+    def records(self, on_damage: OnDamage, warn: Callable[[str], None]) -> Generator[Any, None, None]:
+        self.check()
+        location, piece, extract = self._file.entry.location, self._piece, extractor(self._options)
+        request = Request(self._options, piece, self._unit)
+        unit, to_skip, before = self._unit, self._passed, 0  # `before` counts from the unit to the chunk in hand.
+        own: Iterator[int] | None = None
+        wanted = -1
+        chunks = self._chunks(request)
+        try:
+            for chunk in chunks:
+                raw, decode = chunk.raw, chunk.decode
+                if own is None and not (request.is_cut or piece.is_whole):
+                    own = piece.record_numbers()
+                    if piece.whole > WASTE_WARNING * piece.share:
+                        warn(
+                            f"files such as {location} can't be cut by position, so each of about "
+                            f"{piece.whole // piece.share} lanes decompresses all of one. More files would be faster"
+                        )
+                first = min(to_skip, len(raw))
+                to_skip -= first
+                if chunk.unit is not None:
+                    unit, before = chunk.unit, 0
+                indices: Any = range(first, len(raw))
+                if own is not None:
+                    indices = []
+                    while wanted < before + len(raw):
+                        if wanted >= before + first:
+                            indices.append(wanted - before)
+                        wanted = next(own)
+                for index in indices:
+                    self._unit, self._passed = unit, before + index + 1
+                    try:
+                        item = extract(decode(raw[index]))
+                    except BadData as error:
+                        on_damage("bad_records", DataError(f"{location}, {chunk.place(index)}: {error}"))
+                    else:
+                        yield item
+                before += len(raw)
+        except BadData as error:
+            place = f", {error.place}" if isinstance(error, BadPlace) else ""
+            on_damage("bad_files", DataError(f"{location}{place}: {error}"))
+        finally:
+            chunks.close()
+        if to_skip:
+            raise StateError(f"{location}: the file has fewer records than the state had read")
+
+    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
+        file, options = self._file, self._options
+        try:
+            content = Content(file.entry.location, file, options.compression, options.compression_opts)
+            yield from self._reader(content, request)
+        except Exception:
+            if file.failure is None:
+                raise
+        if file.failure is not None:  # Whatever the parser made of it, the cause is the store.
+            raise file.failure
+
+    def state(self) -> State:
+        return {"unit": self._unit, "passed": self._passed, "marks": self._marks}
+
+    def close(self) -> None:
+        self._file.close()

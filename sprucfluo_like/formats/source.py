@@ -1,0 +1,176 @@
+"""The pipe over files: lists them, gives each lane its share, and reads a few at a time."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.context import Context, Run, logger
+from ..core.cursor import Cursor, State
+from ..core.errors import DataError, check_choice, check_int
+from ..core.pipe import Pipe
+from ..core.randomness import permutation
+from ..core.state import json_digest
+from ..storage.files import Entry
+from ..storage.listing import Locations
+from ..storage.paths import relative_names
+from .base import Reader, ReadOptions
+from .layout import Layout, Piece, file_weights
+from .piece import PieceReader
+
+
+class FileSource(Pipe):
+    stage = "files"
+
+    def __init__(
+        self,
+        locations: Locations,
+        options: ReadOptions,
+        reader: Reader,
+        *,
+        shard_by_rank: bool = True,
+        shuffle_files: int | None = None,
+        interleave: int = 1,
+        balance: str = "size",
+        on_error: str = "raise",
+        max_errors: int = 100,
+    ) -> None:
+        self.locations, self.options, self.reader = locations, options, reader
+        self.by_rank = bool(shard_by_rank)
+        self.seed = None if shuffle_files is None else check_int("shuffle_files, a seed,", shuffle_files)
+        self.interleave = check_int("interleave", interleave, 1)
+        self.balance = check_choice("balance", balance, ("size", "count"))
+        self.skips = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
+        self.max_errors = check_int("max_errors", max_errors, 0)
+
+    @property
+    def sharding(self) -> set[bool]:
+        return {self.by_rank}
+
+    def files(self, run: Run) -> list[Entry]:
+        return run.shared((self, "files"), lambda: self.locations.files(run, sizes=self.balance == "size"))
+
+    def _sizes(self, run: Run) -> list[int | None]:
+        return [entry.size if self.balance == "size" else None for entry in self.files(run)]
+
+    def settings(self, run: Run) -> State:
+        # on_error is left out, so that a run stopped by a bad record can resume and skip it.
+        names, sizes = relative_names([entry.location for entry in self.files(run)]), self._sizes(run)
+        shown = names[0] if len(names) == 1 else f"{len(names)} files, {names[0]} to {names[-1]}"
+        options = self.options
+        return {
+            "names": f"{shown.encode(errors='replace').decode()} ({json_digest(list(map(ascii, names)))})",
+            "sizes": f"{sum(size or 0 for size in sizes)} bytes ({json_digest(sizes)})",
+            "shard_by_rank": self.by_rank,
+            "shuffle_files": None if self.seed is None else str(self.seed),
+            "interleave": self.interleave,
+            "balance": self.balance,
+            "json_text_key": options.text_key,
+            "columns": None if options.columns is None else list(options.columns),
+            "format": options.format,
+            "encoding": options.encoding,
+        }
+
+    def pieces(self, context: Context) -> list[Piece]:
+        run = context.run
+        weights = run.shared((self, "weights"), lambda: file_weights(self._sizes(run)))
+        if self.seed is None:
+            layout = run.shared((self, "layout"), lambda: Layout(weights, range(len(weights))))
+        else:
+            layout = Layout(weights, permutation(len(weights), "files", self.seed, context.epoch_key))
+        return layout.share(context.lane, context.lanes)
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _FilesCursor(self, context, state)
+
+    def __repr__(self) -> str:
+        return f"{'load_records' if self.options.text_key is None else 'load_corpus'}({self.locations!r})"
+
+
+@dataclass
+class _Slot:
+    piece: int
+    reader: PieceReader
+    records: Generator[Any, None, None]
+
+    def close(self) -> None:
+        self.records.close()
+        self.reader.close()
+
+
+class _FilesCursor(Cursor):
+    """Takes a record from each open piece in turn. When one ends, the next takes its place."""
+
+    def __init__(self, pipe: FileSource, context: Context, state: State | None) -> None:
+        self._pipe, self._run, self._pieces = pipe, context.run, pipe.pieces(context)
+        self._turn = state["turn"] if state else 0
+        self._next_piece = state["next"] if state else min(pipe.interleave, len(self._pieces))
+        self._damage = _Damage(pipe, state["counts"] if state else {})
+        self._slots: list[_Slot] = []
+        self._upcoming: _Slot | None = None
+        try:
+            for saved in state["open"] if state else ():
+                self._slots.append(self._open(saved["piece"], saved))
+            for piece in () if state else range(self._next_piece):
+                self._slots.append(self._open(piece, None))
+            self._open_ahead()
+            for slot in self._slots if state else ():
+                slot.reader.check()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, number: int, state: State | None) -> _Slot:
+        pipe, piece, run = self._pipe, self._pieces[number], self._run
+        reader = PieceReader(pipe.files(run)[piece.file], piece, pipe.options, pipe.reader, state)
+
+        def warn(message: str) -> None:
+            run.shared((pipe, "warned of rereading"), lambda: logger.warning("%s", message))
+
+        return _Slot(number, reader, reader.records(self._damage, warn))
+
+    def _open_ahead(self) -> None:
+        """A remote file starts to arrive as soon as it is opened."""
+        self._upcoming = self._open(self._next_piece, None) if self._next_piece < len(self._pieces) else None
+
+    def __next__(self) -> Any:
+        slots = self._slots
+        while slots:
+            self._turn = turn = self._turn % len(slots)
+            for item in slots[turn].records:
+                self._turn = (turn + 1) % len(slots)
+                return item
+            slots[turn].close()
+            if self._upcoming is None:
+                del slots[turn]
+            else:
+                slots[turn], self._next_piece = self._upcoming, self._next_piece + 1
+                self._open_ahead()
+        raise StopIteration
+
+    def state(self) -> State:
+        return {
+            "open": [{"piece": slot.piece, **slot.reader.state()} for slot in self._slots],
+            "next": self._next_piece,
+            "turn": self._turn,
+            "counts": self._damage.counts,
+        }
+
+    def close(self) -> None:
+        for slot in (*self._slots, self._upcoming):
+            if slot is not None:
+                slot.close()
+
+
+class _Damage:
+    """Raises on bad content, or logs and counts it up to a lane's budget for one pass."""
+
+    def __init__(self, pipe: FileSource, counts: dict[str, int]) -> None:
+        self._pipe, self.counts = pipe, counts
+
+    def __call__(self, kind: str, error: DataError) -> None:
+        if not self._pipe.skips:
+            raise error from None
+        if sum(self.counts.values()) >= self._pipe.max_errors:
+            raise DataError(f"{error} (not skipped: max_errors={self._pipe.max_errors} is used up)") from None
+        self.counts = {**self.counts, kind: self.counts.get(kind, 0) + 1}
+        logger.warning("skipping %s: %s", "a record" if kind == "bad_records" else "the rest of a file", error)

@@ -1,0 +1,1 @@
+"""Stages that work on any kind of item."""

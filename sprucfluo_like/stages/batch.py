@@ -1,0 +1,57 @@
+"""Lists of consecutive items."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import Cursor, StageCursor, State, call
+from ..core.errors import check_callable, check_int
+from ..core.pipe import Pipe
+from ..core.stage import Stage, pipe_method
+
+
+@pipe_method
+def batch(
+    pipe: IterDataPipe, batch_size: int, drop_last: bool = False, wrapper_class: Callable[[list[Any]], Any] = list
+) -> Pipe:
+    """Yields lists of `batch_size` items of one lane. `drop_last` leaves out, and counts, a short one."""
+    return Batch(pipe, batch_size, drop_last, wrapper_class)
+
+
+class Batch(Stage):
+    stage = "batch"
+
+    def __init__(self, source: IterDataPipe, size: int, drop_last: bool, wrap: Callable[[list[Any]], Any]) -> None:
+        super().__init__(source)
+        check_callable("wrapper_class", wrap)
+        self.size, self.drop_last, self.wrap = check_int("batch_size", size, 1), bool(drop_last), wrap
+
+    def settings(self, run: Run) -> State:
+        return {"batch_size": self.size, "drop_last": self.drop_last}
+
+    def length(self, context: Context) -> int | None:
+        items = self.source.length(context)
+        return None if items is None else (items + (0 if self.drop_last else self.size - 1)) // self.size
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _BatchCursor(self.open_source(context, state), self, state)
+
+
+class _BatchCursor(StageCursor):
+    def __init__(self, source: Cursor, pipe: Batch, state: State | None) -> None:
+        super().__init__(source)
+        self._pipe = pipe
+        self._dropped = state["counts"]["short_batch"] if state else 0
+
+    def __next__(self) -> Any:
+        items = list(islice(self._source, self._pipe.size))
+        if not items or (self._pipe.drop_last and len(items) < self._pipe.size):
+            self._dropped += len(items)
+            raise StopIteration
+        return call(self._pipe.wrap, items)
+
+    def state(self) -> State:
+        return {"source": self._source.state(), "counts": {"short_batch": self._dropped}}

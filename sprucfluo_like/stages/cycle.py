@@ -1,0 +1,90 @@
+"""Epochs."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import Cursor, StageCursor, State
+from ..core.errors import DataError, check_int
+from ..core.pipe import Pipe
+from ..core.stage import Stage, pipe_method
+from ..core.state import counts
+
+
+@pipe_method
+def cycle(pipe: IterDataPipe, count: int | None = None) -> Pipe:
+    """Repeats the pipe `count` times, or for ever. Shuffles upstream take a new order in each epoch."""
+    return Cycle(pipe, count)
+
+
+class Cycle(Stage):
+    stage = "cycle"
+
+    def __init__(self, source: IterDataPipe, count: int | None) -> None:
+        super().__init__(source)
+        self.count = None if count is None else check_int("count", count, 0)
+
+    @property
+    def endless(self) -> bool:
+        return self.count is None or (self.count > 0 and self.source.endless)
+
+    def settings(self, run: Run) -> State:
+        return {"count": self.count}
+
+    def length(self, context: Context) -> int | None:
+        if self.count is None:
+            return None
+        total = 0
+        for epoch in range(min(self.count, context.lanes)):  # The shares come round after that.
+            length = self.source.length(context.in_epoch(epoch))
+            if length is None:
+                return None
+            total += length * len(range(epoch, self.count, context.lanes))
+        return total
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _CycleCursor(self, context, state)
+
+
+class _CycleCursor(StageCursor):
+    def __init__(self, pipe: Cycle, context: Context, state: State | None) -> None:
+        self._pipe, self._context = pipe, context
+        self._epoch = state["epoch"] if state else 0
+        self._counts = state["counts"] if state else {}  # Those of the epochs that are over.
+        super().__init__(pipe.open_source(context.in_epoch(self._epoch), state))
+
+    def __next__(self) -> Any:
+        pipe, ended = self._pipe, 0
+        while self._epoch != pipe.count:
+            for item in self._source:
+                return item
+            total = counts(self._source.state())
+            total.update(self._counts)
+            total["epochs"] += 1
+            self._counts, self._epoch = dict(total), self._epoch + 1
+            if self._epoch != pipe.count:
+                self._source.close()
+                self._source = pipe.source.open(self._context.in_epoch(self._epoch))
+            ended += 1  # The first of them need not have been empty.
+            if pipe.count is None and ended % (self._context.lanes + 1) == 0 and self._all_shares_empty():
+                raise DataError(
+                    f"{pipe.source!r} yields nothing, so cycling it would never end. If it groups tokens, "
+                    "each lane needs at least seq_len of them: cycle the documents instead"
+                )
+        raise StopIteration
+
+    def _all_shares_empty(self) -> bool:
+        """Shuffled files move a tiny source's records between shares, so one lane may just be unlucky."""
+        context = self._context.in_epoch(self._epoch)
+        for lane in range(context.lanes):
+            with closing(self._pipe.source.open(replace(context, lane=lane))) as cursor:
+                if next(cursor, self) is not self:
+                    return False
+        return True
+
+    def state(self) -> State:
+        source = None if self._epoch == self._pipe.count else self._source.state()
+        return {"source": source, "epoch": self._epoch, "counts": self._counts}

@@ -1,0 +1,89 @@
+"""A source over items that are already in Python."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import CountingCursor, Cursor, State
+from ..core.errors import DataError
+from ..core.pipe import Pipe
+from ..core.state import digest, function_name
+from .identity import item_bytes
+from .shard import ShardByRank
+
+_SAMPLED_ITEMS = 32
+
+
+def from_iterable(items: Iterable[Any] | Callable[[], Iterable[Any]], shard_by_rank: bool = True) -> Pipe:
+    """A pipe over a sequence, an iterable, or a function that returns one.
+
+    A sequence resumes at once; anything else by passing over what was handed out. A generator
+    object can be read only once, so pass its function where there are epochs or several lanes.
+    """
+    if isinstance(items, IterDataPipe):
+        return ShardByRank(items, by_rank=shard_by_rank)
+    if isinstance(items, (str, bytes)):
+        raise TypeError("from_iterable takes a collection of items; put a single one in a list")
+    if isinstance(items, Set) and not isinstance(items, type({}.keys()) | type({}.items())):
+        raise TypeError("a set's order changes between processes; pass sorted(items)")
+    if isinstance(items, (Sequence, np.ndarray)):
+        return _FromSequence(items, shard_by_rank)
+    if not (isinstance(items, Iterable) or callable(items)):
+        raise TypeError(f"from_iterable takes an iterable, not a {type(items).__name__}")
+    return _FromIterable(items, shard_by_rank)
+
+
+class _Items(Pipe):
+    stage = "from_iterable"
+
+    def __init__(self, items: Any, shard_by_rank: bool) -> None:
+        self.items, self.by_rank = items, bool(shard_by_rank)
+
+    @property
+    def sharding(self) -> set[bool]:
+        return {self.by_rank}
+
+
+class _FromSequence(_Items):
+    def settings(self, run: Run) -> State:
+        size = len(self.items)
+        spread = sorted({*range(0, size, size // _SAMPLED_ITEMS + 1), size - 1}) if size else []
+        try:
+            contents = digest(b"\0".join(item_bytes(self.items[index]) for index in spread))
+        except TypeError:
+            contents = None
+        return {"length": size, "contents": contents, "shard_by_rank": self.by_rank}
+
+    def length(self, context: Context) -> int:
+        return len(range(context.lane, len(self.items), context.lanes))
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        done = state["items"] if state else 0
+        indices = range(context.lane + done * context.lanes, len(self.items), context.lanes)
+        return CountingCursor(map(self.items.__getitem__, indices), state, replay=False)
+
+
+class _FromIterable(_Items):
+    _spent = False
+
+    def settings(self, run: Run) -> State:
+        kind = "mapping" if isinstance(self.items, Mapping) else function_name(self.items)
+        return {"iterable": kind, "shard_by_rank": self.by_rank}
+
+    def _start(self) -> Iterator[Any]:
+        if isinstance(self.items, Iterator):
+            if self._spent:
+                raise DataError(
+                    "from_iterable was given an iterator, which can be read only once, and the recipe "
+                    "reads it again. Pass a list, or a function that returns a new iterator"
+                )
+            self._spent = True
+        yield from self.items if isinstance(self.items, Iterable) else self.items()
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        own = islice(self._start(), context.lane, None, context.lanes)
+        return CountingCursor(own, state, replay=True)

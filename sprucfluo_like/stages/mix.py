@@ -1,0 +1,194 @@
+"""Weighted mixes of pipes."""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run, WeightChange
+from ..core.cursor import Cursor, State
+from ..core.errors import DataError, check_choice, check_int, check_weights
+from ..core.foreign import as_pipe
+from ..core.pipe import Pipe
+from ..core.samples import SOURCE, token_count
+from .cycle import Cycle
+from .draws import SampleDraws, TokenDraws
+
+Sources = Mapping[str, tuple[IterDataPipe, float]]
+
+
+def mix(sources: Sources, seed: int = 0, by: str = "samples", on_exhausted: str = "continue") -> Pipe:
+    """Mixes `{"name": (pipe, weight)}`, weighing `by` "samples" or "tokens".
+
+    When a source runs out in a lane, the lane will "continue" with the others, "stop", or "repeat"
+    that source in a new epoch. A source of weight zero is not read.
+    """
+    return Mix(sources, seed, by, on_exhausted)
+
+
+class Mix(Pipe):
+    stage = "mix"
+
+    def __init__(self, sources: Sources, seed: int, by: str, on_exhausted: str) -> None:
+        pairs = isinstance(sources, Mapping) and all(
+            isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in sources.values()
+        )
+        if not pairs:
+            raise TypeError("mix takes a dict of the form {'name': (pipe, weight)}")
+        self.weights = check_weights({name: weight for name, (_, weight) in sources.items()})
+        self.seed = check_int("seed", seed)
+        self.by = check_choice("by", by, ("samples", "tokens"))
+        self.on_exhausted = check_choice("on_exhausted", on_exhausted, ("continue", "stop", "repeat"))
+        self.sources = {
+            name: Cycle(pipe, None) if on_exhausted == "repeat" else as_pipe(pipe)
+            for name, (pipe, _) in sources.items()
+        }
+
+    @property
+    def inputs(self) -> Mapping[str, Pipe]:
+        return self.sources
+
+    @property
+    def endless(self) -> bool:
+        return all(pipe.endless for pipe in self.sources.values())
+
+    def settings(self, run: Run) -> State:
+        return {"weights": self.weights, "seed": str(self.seed), "by": self.by, "on_exhausted": self.on_exhausted}
+
+    def length(self, context: Context) -> int | None:
+        lengths = [pipe.length(pipe.narrow(context)) for name, pipe in self.sources.items() if self.weights[name]]
+        if self.on_exhausted != "continue" or None in lengths:
+            return None
+        return sum(length or 0 for length in lengths)
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _MixCursor(self, context, state)
+
+
+class SampleMultiplexerDataPipe(Mix):
+    """Mixes `{pipe: weight}` until every pipe has run out. The sources are named "0", "1" and so on."""
+
+    def __init__(self, pipes_to_weights_dict: Mapping[IterDataPipe, float], seed: int | None = 0) -> None:
+        if not isinstance(pipes_to_weights_dict, Mapping):
+            raise TypeError("SampleMultiplexerDataPipe takes a dict of the form {pipe: weight}")
+        sources = {str(number): pair for number, pair in enumerate(pipes_to_weights_dict.items())}
+        super().__init__(sources, 0 if seed is None else seed, "samples", "continue")
+
+
+def weights_at(changes: tuple[WeightChange, ...], position: float) -> dict[str, float]:
+    """The live weights that are in force at a position, by full source name."""
+    return {name: weight for start, weights in changes if start <= position for name, weight in weights.items()}
+
+
+class _MixCursor(Cursor):
+    def __init__(self, pipe: Mix, context: Context, state: State | None) -> None:
+        self._pipe, self._context = pipe, context
+        self._cursors: dict[str, Cursor] = {}
+        self._finished: list[str] = state["finished"] if state else []
+        self._served = {
+            name: [state["counts"].get(f"{name}/{unit}", 0) if state else 0 for unit in ("samples", "tokens")]
+            for name in pipe.sources
+        }
+        # The changes last looked at, and the stretch of the clock in which they hold nothing new.
+        self._seen: tuple[WeightChange, ...] | None = None
+        self._steady: tuple[float, float] = (0, 0)
+        self._label = SOURCE in context.run.extras
+        self._round = state["round"] if state else 0  # Goes up whenever the weights in use change.
+        self._set_draws(state["weights"] if state else {}, state["draws"] if state else None)
+        try:
+            for name, saved in state["sources"].items() if state else ():
+                self._open(name, saved)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, name: str, state: State | None = None) -> None:
+        source = self._pipe.sources[name]
+        context = replace(source.narrow(self._context), path=f"{self._context.path}{name}/")
+        self._cursors[name] = source.open(context, state)
+
+    def _set_draws(self, weights: dict[str, float], state: State | None) -> None:
+        context = self._context
+        key = ("mix", self._pipe.seed, context.path, context.lane, context.epoch_key, self._round)
+        kind = SampleDraws if self._pipe.by == "samples" else TokenDraws
+        self._weights, self._draws = weights, kind(weights, key, state) if weights else None
+
+    def _update_weights(self) -> None:
+        context, pipe = self._context, self._pipe
+        self._seen = changes = context.run.weight_changes
+        now = context.clock.position
+        self._steady = (
+            max((start for start, _ in changes if start <= now), default=-float("inf")),
+            min((start for start, _ in changes if start > now), default=float("inf")),
+        )
+        live = weights_at(changes, now)
+        weights = {name: live.get(context.path + name, weight) for name, weight in pipe.weights.items()}
+        weights = {name: weight for name, weight in weights.items() if weight and name not in self._finished}
+        if self._finished and pipe.on_exhausted == "stop":
+            weights = {}
+        if weights != self._weights:
+            self._round += 1
+            self._set_draws(weights, None)
+        for name in weights:
+            if name not in self._cursors:
+                self._open(name)
+
+    def __next__(self) -> Any:
+        context = self._context
+        start, stop = self._steady
+        if self._seen is not context.run.weight_changes or not start <= context.clock.position < stop:
+            self._update_weights()
+        while (draws := self._draws) is not None:
+            name = draws.choose()
+            for item in self._cursors[name]:
+                tokens = token_count(item)
+                if tokens is None:
+                    tokens = 0 if self._pipe.by == "samples" else self._count_bare_ids(name, item)
+                draws.record(name, tokens)
+                served = self._served[name]
+                served[0] += 1
+                served[1] += tokens
+                return self._labelled(item, name) if self._label else item
+            self._finish(name)
+        raise StopIteration
+
+    def _count_bare_ids(self, name: str, item: Any) -> int:
+        if isinstance(item, (str, bytes, Mapping)) or not hasattr(item, "__len__"):
+            raise DataError(
+                f"mix(by='tokens') needs tokenized samples, and source {self._context.path + name!r} "
+                f"gave a {type(item).__name__} without 'input_ids'"
+            )
+        return len(item)
+
+    def _labelled(self, item: Any, name: str) -> Any:
+        if isinstance(item, MutableMapping) and SOURCE not in item:  # An inner mix knows better.
+            item = copy.copy(item)
+            item[SOURCE] = self._context.path + name
+        return item
+
+    def _finish(self, name: str) -> None:
+        self._finished = [*self._finished, name]
+        had_company = len(self._weights) > 1
+        self._update_weights()
+        if had_company:
+            outcome = "goes on without it" if self._weights else "stops"
+            self._context.run.warn_once(f"source {self._context.path + name!r} has run out; the mix {outcome}")
+
+    def state(self) -> State:
+        counts = {}
+        for name, (samples, tokens) in self._served.items():
+            counts[f"{name}/samples"], counts[f"{name}/tokens"] = samples, tokens
+        return {
+            "sources": {name: cursor.state() for name, cursor in self._cursors.items()},
+            "weights": self._weights,
+            "round": self._round,
+            "draws": self._draws.state() if self._draws else None,
+            "finished": self._finished,
+            "counts": counts,
+        }
+
+    def close(self) -> None:
+        for cursor in self._cursors.values():
+            cursor.close()

@@ -1,0 +1,62 @@
+"""Shuffling in consecutive blocks, which a resume can rebuild from a position."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import BlockCursor, Cursor, State
+from ..core.errors import check_int
+from ..core.pipe import Pipe
+from ..core.randomness import permutation
+from ..core.stage import Stage, pipe_method
+
+
+@pipe_method
+def seeded_shuffle(pipe: IterDataPipe, seed: int, buffer_size: int = 10_000) -> Pipe:
+    """Permutes each run of `buffer_size` items, differently in each lane and epoch."""
+    return Shuffle(pipe, seed, buffer_size)
+
+
+@pipe_method
+def shuffle(pipe: IterDataPipe, *, buffer_size: int = 10_000, seed: int = 0) -> Pipe:
+    """`seeded_shuffle` under torch's name."""
+    return Shuffle(pipe, seed, buffer_size)
+
+
+class Shuffle(Stage):
+    stage = "seeded_shuffle"
+
+    def __init__(self, source: IterDataPipe, seed: int, buffer_size: int) -> None:
+        super().__init__(source)
+        self.seed = check_int("seed", seed)
+        self.buffer_size = check_int("buffer_size", buffer_size, 1)
+
+    def settings(self, run: Run) -> State:
+        return {"seed": str(self.seed), "buffer_size": self.buffer_size}
+
+    def length(self, context: Context) -> int | None:
+        return self.source.length(context)
+
+    def set_shuffle(self, shuffle: bool = True) -> None:
+        """`DataLoader(pipe, shuffle=True)` builds a shuffle, calls this, and throws the shuffle away."""
+        raise ValueError("DataLoader(shuffle=True) has no effect on a pipe; use pipe.seeded_shuffle(seed)")
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _ShuffleCursor(self.open_source(context, state), self, context, state)
+
+
+class _ShuffleCursor(BlockCursor):
+    def __init__(self, source: Cursor, pipe: Shuffle, context: Context, state: State | None) -> None:
+        super().__init__(source, context, state)
+        self._size = pipe.buffer_size
+        self._key = ("shuffle", pipe.seed, context.lane, context.epoch_key)
+
+    def _pull_block(self) -> Iterator[Any]:
+        items = list(islice(self._source, self._size))
+        if not items:
+            raise StopIteration
+        stack = [items[index] for index in reversed(permutation(len(items), *self._key, self._number))]
+        return (stack.pop() for _ in range(len(stack)))  # Popping frees each item as it goes.

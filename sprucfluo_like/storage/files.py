@@ -1,0 +1,109 @@
+"""What every store offers: entries in a listing, and files that can be read at any offset."""
+
+import io
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..core.errors import DataError
+from ..core.state import digest
+
+HEAD_BYTES = 64 * 1024  # Saved states hold a digest of this much.
+
+
+class AccessError(DataError):
+    """The store failed, or the file changed. Unlike damaged content, this is never skipped."""
+
+
+def changed(location: str) -> AccessError:
+    return AccessError(f"{location}: the file changed while the run was using it")
+
+
+@dataclass(frozen=True)
+class Entry:
+    store: "Store"
+    path: str  # As the store knows it. May hold a credential.
+    location: str  # As people may see it.
+    size: int | None = None
+    version: str | None = None
+
+    def open(self) -> "File":
+        return self.store.open(self)
+
+
+class Store(ABC):
+    @abstractmethod
+    def lookup(self, urls: list[str], sizes: bool) -> list[Entry | None]:
+        """An entry for each URL, or None for a folder. Without `sizes`, it may skip asking."""
+
+    @abstractmethod
+    def glob(self, pattern: str) -> list[Entry]:
+        """The files that match, in any order."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> dict[str, Entry]:
+        """Every file below a folder, by its name inside it."""
+
+    @abstractmethod
+    def open(self, entry: Entry) -> "File":
+        """Neither blocks nor fails: errors come with the first read, in stream order."""
+
+
+class File(io.RawIOBase):
+    """One version of a file. A read is short only at the end, so chunks never depend on timing."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.failure: AccessError | None = None  # Kept, since a parser may swallow or rewrap it.
+        self._offset = 0
+
+    @abstractmethod
+    def _read_at(self, offset: int, size: int) -> bytes: ...
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        try:
+            return self._read_at(offset, size)
+        except AccessError as error:
+            self.failure = error
+            raise
+
+    def expect(self, start: int, stop: int | None) -> None:
+        """Announces a sequential read of this range."""
+
+    @property
+    def size(self) -> int | None:
+        return self.entry.size
+
+    @cached_property
+    def head(self) -> bytes:
+        return self.read_at(0, HEAD_BYTES)
+
+    def marks(self) -> dict[str, str]:
+        """Evidence of the content. Two files differ if they have different values for a key."""
+        return {"head": digest(self.head)}
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(lambda: self.read(2**22), b""))
+        data = self.read_at(self._offset, size)
+        self._offset += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._offset, self.size or 0)[whence]
+        if position < 0:
+            raise OSError("seek to before the start of the file")
+        self._offset = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True

@@ -1,0 +1,125 @@
+"""Paths as a pipe, and a stage that opens them."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import fsspec
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import BlockCursor, CountingCursor, Cursor, State
+from ..core.errors import DataError, check_choice
+from ..core.pipe import Pipe
+from ..core.stage import Stage, pipe_method
+from ..core.state import json_digest
+from .content import ChunkReader, Content
+from .decompress import MAGIC, BadData, split_suffix
+from .files import Entry
+from .listing import Locations
+from .options import Limits
+from .paths import Paths, expand_braces, redact, relative_names
+
+
+def expand_paths(paths: Paths, *, limits: Limits = Limits()) -> Pipe:
+    """A pipe of paths with their braces expanded, sharded like any source. Globs stay as they are."""
+    return _PathList(expand_braces(paths, limits.paths))
+
+
+class _PathList(Pipe):
+    stage = "expand_paths"
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+    def settings(self, run: Run) -> State:
+        names = relative_names([redact(path) for path in self.paths])
+        return {"paths": len(names), "names": json_digest(list(map(ascii, names)))}
+
+    def length(self, context: Context) -> int:
+        return len(range(context.lane, len(self.paths), context.lanes))
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return CountingCursor(iter(self.paths[context.lane :: context.lanes]), state, replay=True)
+
+
+@pipe_method
+def load_from_fsspec_fancy(pipe: IterDataPipe, expand_globs: bool | None = None, **open_kwargs: Any) -> Pipe:
+    """Opens each path, and yields `(path without its compression suffix, stream)`.
+
+    Takes the keywords of `fsspec.open`, with `compression="infer"` as the default, and
+    `compression_opts` for the decompressor. A stream closes when it is dropped.
+    """
+    return _Opened(pipe, expand_globs, open_kwargs)
+
+
+IterDataPipe.register_function("open_file_by_fsspec_fancy", load_from_fsspec_fancy)
+
+
+class _Opened(Stage):
+    stage = "load_from_fsspec_fancy"
+
+    def __init__(self, source: IterDataPipe, expand_globs: bool | None, options: dict[str, Any]) -> None:
+        super().__init__(source)
+        self.expand_globs, self.options = expand_globs, dict(options)
+        self.mode = check_choice("mode", self.options.pop("mode", "rb"), ("rb", "r", "rt"))
+        self.compression = self.options.pop("compression", "infer")
+        if self.compression is not None:
+            check_choice("compression", self.compression, ["infer", *filter(None, fsspec.compression.compr), *MAGIC])
+        self.compression_opts = dict(self.options.pop("compression_opts", None) or {})
+        defaults = {"encoding": "utf8", "errors": None, "newline": None}
+        self.text = {key: self.options.pop(key, value) for key, value in defaults.items()}
+
+    def settings(self, run: Run) -> State:
+        return {"mode": self.mode, "compression": self.compression}
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _OpenedCursor(self.open_source(context, state), self, context, state)
+
+
+class _OpenedCursor(BlockCursor):
+    def __init__(self, source: Cursor, pipe: _Opened, context: Context, state: State | None) -> None:
+        super().__init__(source, context, state)
+        self._pipe = pipe
+
+    def _pull_block(self) -> Iterator[tuple[str, Any]]:
+        pipe = self._pipe
+        locations = Locations((os.fspath(next(self._source)),), pipe.options, pipe.expand_globs)
+        # Streams may outlive the iterator, so each has connections of its own.
+        with closing(Run()) as run:
+            entries = locations.files(run)
+        return (self._open(entry, locations) for entry in entries)
+
+    def _open(self, entry: Entry, locations: Locations) -> tuple[str, Any]:
+        pipe, name = self._pipe, entry.location
+        codec, other = pipe.compression, None
+        claimed = fsspec.utils.infer_compression(name) if codec == "infer" else codec
+        if claimed and claimed not in MAGIC:  # Such as lz4 or zip, which fsspec reads.
+            codec, other = None, claimed
+        stream: Any = _Stream(entry, locations, codec, pipe.compression_opts)
+        if other:
+            stream = fsspec.compression.compr[other](io.BytesIO(stream.read()), mode="r", **pipe.compression_opts)
+            name = os.path.splitext(name)[0] if fsspec.utils.infer_compression(name) == other else name
+        else:
+            stream, name = io.BufferedReader(stream, 2**16), split_suffix(name)[0] if codec else name
+        return name, stream if pipe.mode == "rb" else io.TextIOWrapper(stream, **pipe.text)
+
+
+class _Stream(ChunkReader):
+    def __init__(self, entry: Entry, locations: Locations, codec: str | None, options: dict[str, Any]) -> None:
+        self._reading = _read(entry, locations, codec, options)
+        super().__init__(self._reading)
+
+    def close(self) -> None:
+        self._reading.close()
+        super().close()
+
+
+def _read(entry: Entry, locations: Locations, codec: str | None, options: dict[str, Any]) -> Any:
+    with closing(Run()) as run, locations.store(locations.patterns[0], run).open(entry) as file:
+        try:
+            yield from Content(entry.location, file, codec, options).chunks
+        except BadData as error:
+            raise DataError(f"{entry.location}: {error}") from None

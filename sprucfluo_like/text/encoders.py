@@ -1,0 +1,302 @@
+"""Tokenizer back ends behind one interface, and the choice between them."""
+
+import importlib.metadata
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.errors import DataError, check_callable, check_choice
+from ..core.state import function_name, json_digest
+from . import guard
+from .fast import FastEngine
+
+BACKENDS = ("auto", "gigatoken", "huggingface")
+
+# Its ids enter fingerprints, so this text never changes.
+_FINGERPRINT_TEXT = " Hello, World!  It's 12345\n\tnaïve cafe\u0301 ﬁ 中文 don't.\n\n"
+
+
+class Backend(NamedTuple):
+    """Which back end encodes for a tokenizer ("gigatoken", "huggingface" or "callable"), and why."""
+
+    name: str
+    reason: str
+
+
+def tokenizer_backend(tokenizer: Any, backend: str = "auto") -> Backend:
+    """Says what `tokenize(..., backend=backend)` will use for this tokenizer."""
+    return make_encoder(check_tokenizer(tokenizer), check_choice("backend", backend, BACKENDS)).backend
+
+
+def check_tokenizer(tokenizer: Any) -> Any:
+    if type(tokenizer).__module__ == "tokenizers":
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    if isinstance(tokenizer, str):
+        raise TypeError(f"pass a tokenizer, such as AutoTokenizer.from_pretrained({tokenizer!r}), not its name")
+    check_callable("tokenizer", tokenizer)
+    return tokenizer
+
+
+def as_ids(values: Any) -> np.ndarray:
+    ids = np.asarray(values)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise DataError(f"expected a flat sequence of integer token ids, got {values!r:.80}")
+    return ids if ids.dtype == np.uint32 else ids.astype(np.int64, copy=False)
+
+
+def _without_surrogates(text: str) -> str:
+    """JSON can hold half of a UTF-16 pair, which no tokenizer takes. It becomes U+FFFD."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+class Encoder(ABC):
+    backend: Backend
+    eos_id: int | None = None
+
+    @abstractmethod
+    def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
+        """Each text's ids, with the tokenizer's special tokens if `special`, followed by `end`."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    def adds_at_end(self, token: int) -> bool:
+        """Whether the tokenizer's own special tokens close a document with this one."""
+        return False
+
+
+class _CallableEncoder(Encoder):
+    """A function of a list of texts, or of one text. The first document shows which."""
+
+    backend = Backend("callable", "it is not a Hugging Face tokenizer")
+
+    def __init__(self, fn: Any) -> None:
+        self._fn = fn
+        self._batched: bool | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return function_name(self._fn)
+
+    def _call(self, argument: Any) -> Any:
+        try:
+            result = self._fn(argument)
+        except StopIteration as error:
+            raise RuntimeError("the tokenizer raised StopIteration") from error
+        return result["input_ids"] if isinstance(result, Mapping) else getattr(result, "ids", result)
+
+    def _takes_lists(self, text: str) -> bool:
+        try:
+            result = self._call([text])
+            return len(result) == 1 and np.ndim(result[0]) == 1
+        except Exception as list_error:
+            try:
+                as_ids(self._call(text))
+            except Exception as error:
+                raise DataError(
+                    f"the tokenizer fails on a list of texts ({list_error!r}) and on one text ({error!r})"
+                ) from list_error
+            return False
+
+    def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
+        texts = [_without_surrogates(text) for text in texts]
+        if self._batched is None:
+            self._batched = self._takes_lists(texts[0])
+        rows = self._call(texts) if self._batched else [self._call(text) for text in texts]
+        if len(rows) != len(texts):
+            raise DataError(f"the tokenizer gave {len(rows)} results for {len(texts)} texts")
+        return [np.concatenate((as_ids(row), np.array(end, np.int64))) for row in rows]
+
+
+class _HuggingFaceEncoder(Encoder):
+    """Calls a transformers tokenizer, whatever its class does."""
+
+    def __init__(self, tokenizer: Any, reason: str) -> None:
+        self._tokenizer = tokenizer
+        self.backend = Backend("huggingface", reason)
+        self.eos_id = tokenizer.eos_token_id
+        self._eos_text = tokenizer.eos_token or ""
+        bare, full = (_call(tokenizer, ["a"], special)[0] for special in (False, True))
+        start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
+        self.prefix, self.suffix = full[:start], full[start + len(bare) :]
+
+    def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
+        return _call(self._tokenizer, texts, special)
+
+    def _vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
+        rows = self._ids([_without_surrogates(text) for text in texts], special)
+        return [np.array(row + end, np.uint32) for row in rows]
+
+    def adds_at_end(self, token: int) -> bool:
+        return self.suffix[-1:] == [token]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        # Behaviour, not the configuration's text, which changes with library versions.
+        vocabulary = self._vocabulary()
+        ids = self._ids([_FINGERPRINT_TEXT + self._eos_text], True)
+        tokens = sorted((number, ascii(token)) for token, number in vocabulary.items())
+        return f"{len(vocabulary)} tokens, {json_digest([tokens, ids])}"
+
+
+def _call(tokenizer: Any, texts: list[str], special: bool) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+class _SnapshotEncoder(_HuggingFaceEncoder):
+    """Uses a private copy of a standard tokenizer's Rust core.
+
+    That skips the offsets, and is safe while another thread pads or truncates with the original.
+    """
+
+    def __init__(self, tokenizer: Any, config: str, reason: str) -> None:
+        super().__init__(tokenizer, reason)
+        self._tokenizer = None  # The original is a weak key in `_snapshots`.
+        self._config, self._split_special_tokens = config, bool(tokenizer.split_special_tokens)
+
+    @cached_property
+    def _core(self) -> Any:
+        from tokenizers import Tokenizer
+
+        core = Tokenizer.from_str(self._config)
+        core.no_truncation()
+        core.no_padding()
+        core.encode_special_tokens = self._split_special_tokens
+        return core
+
+    def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
+        return [encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=special)]
+
+    def _vocabulary(self) -> dict[str, int]:
+        return self._core.get_vocab()
+
+
+class _FastEncoder(_SnapshotEncoder):
+    def __init__(self, tokenizer: Any, config: str, engine: FastEngine) -> None:
+        super().__init__(tokenizer, config, "")
+        self.backend = Backend("gigatoken", "its settings are ones for which gigatoken gives the same ids")
+        self._engine = engine
+        self._byte_level = guard.is_byte_level(tokenizer.backend_tokenizer)
+
+    def _disputed(self, text: str) -> bool:
+        try:
+            utf8 = text.encode()
+        except UnicodeEncodeError:
+            return True
+        return self._byte_level and guard.has_disputed_character(utf8)
+
+    def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
+        disputed = [index for index, text in enumerate(texts) if not text.isascii() and self._disputed(text)]
+        slow = {}
+        if disputed:
+            slow = dict(zip(disputed, super().encode([texts[i] for i in disputed], special, end), strict=True))
+            texts = ["" if index in slow else text for index, text in enumerate(texts)]
+        ids, bounds = self._engine.encode(texts)
+        before = np.array(self.prefix if special else [], np.uint32)
+        after = np.array((self.suffix if special else []) + end, np.uint32)
+        return (
+            slow[index] if index in slow else np.concatenate((before, ids[start:stop], after))
+            for index, (start, stop) in enumerate(pairwise(bounds))
+        )
+
+    def disagreement(self, tokenizer: Any) -> str | None:
+        """The first probe on which this encoder differs from the tokenizer."""
+        added = [token.content for token in tokenizer.backend_tokenizer.get_added_tokens_decoder().values()]
+        texts = [*guard.PROBES, *added, *(f"a {token} b{token}{token}\n" for token in added[:64])]
+        for special in (False, True):
+            expected = _call(tokenizer, texts, special)
+            for text, ours, theirs in zip(texts, self.encode(texts, special, []), expected, strict=True):
+                if ours.tolist() != theirs:
+                    return text
+        return None
+
+
+def _snapshot(tokenizer: Any) -> str | None:
+    """The configuration of a fast tokenizer, if that describes it in full."""
+    from transformers import PreTrainedTokenizerFast
+
+    methods = ("__call__", "_encode_plus")
+    if not isinstance(tokenizer, PreTrainedTokenizerFast) or any(
+        getattr(type(tokenizer), name) is not getattr(PreTrainedTokenizerFast, name) for name in methods
+    ):
+        return None
+    if type(tokenizer.backend_tokenizer.model).__name__ == "Unigram":
+        return None  # Its scores lose their last bit in JSON, which changes how ties are broken.
+    _call(tokenizer, ["a"], False)  # Translation tokenizers set their template on a call.
+    try:
+        return tokenizer.backend_tokenizer.to_str()
+    except Exception:  # Components written in Python can't be serialized; the error has no class.
+        return None
+
+
+def _objection(tokenizer: Any) -> str | None:
+    try:
+        installed = importlib.metadata.version("gigatoken")
+    except importlib.metadata.PackageNotFoundError:
+        return f"gigatoken is not installed (pip install gigatoken=={guard.GIGATOKEN_VERSION})"
+    import tokenizers
+
+    if installed != guard.GIGATOKEN_VERSION or not tokenizers.__version__.startswith(guard.TOKENIZERS_SERIES):
+        return f"gigatoken {installed} has not been checked against tokenizers {tokenizers.__version__}"
+    if tokenizer.split_special_tokens:
+        return "split_special_tokens is on"
+    return next(guard.objections(tokenizer.backend_tokenizer), None)
+
+
+def _fastest(tokenizer: Any, config: str) -> Encoder:
+    reason = _objection(tokenizer)
+    if reason is None:
+        try:
+            encoder = _FastEncoder(tokenizer, config, FastEngine(config))
+        except (RuntimeError, ValueError, ImportError) as error:
+            reason = f"gigatoken refuses it: {error}"
+        else:
+            text = encoder.disagreement(tokenizer)
+            if text is None:
+                return encoder
+            reason = f"gigatoken gives other ids for {text!r}"
+    return _SnapshotEncoder(tokenizer, config, reason)
+
+
+# For each tokenizer and each value of "forced": what the encoder was built from, and the encoder.
+_snapshots: "weakref.WeakKeyDictionary[Any, dict[bool, tuple[Any, Encoder]]]" = weakref.WeakKeyDictionary()
+
+
+def make_encoder(tokenizer: Any, backend: str) -> Encoder:
+    """An encoder for the tokenizer as it is now. One is kept for as long as the tokenizer is unchanged."""
+    from transformers import PreTrainedTokenizerBase
+
+    encoder: Encoder
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        encoder = _CallableEncoder(tokenizer)
+    elif (config := _snapshot(tokenizer)) is None:
+        encoder = _HuggingFaceEncoder(
+            tokenizer, f"{type(tokenizer).__name__} is not BPE, or encodes with Python code of its own"
+        )
+    else:
+        forced = backend == "huggingface"
+        key = (os.getpid(), config, tokenizer.split_special_tokens, tokenizer.eos_token_id)
+        known = _snapshots.setdefault(tokenizer, {})
+        if forced not in known or known[forced][0] != key:
+            made = _SnapshotEncoder(tokenizer, config, "it was asked for") if forced else _fastest(tokenizer, config)
+            known[forced] = (key, made)
+        encoder = known[forced][1]
+    if backend == "gigatoken" and encoder.backend.name != backend:
+        raise ValueError(f"backend='gigatoken' can't be used with this tokenizer: {encoder.backend.reason}")
+    return encoder

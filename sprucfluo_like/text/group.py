@@ -1,0 +1,231 @@
+"""Token ids to rows of one length."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import MAX_REJECTED, Cursor, StageCursor, State, starved
+from ..core.errors import DataError, StateError, check_int
+from ..core.pipe import Pipe
+from ..core.samples import IGNORED, POSITIONS
+from ..core.stage import Stage
+from .encoders import as_ids
+from .sample import sample_maker
+from .tokenize import Tokenize, tokenize
+
+
+def tokenize_and_group_texts(
+    pipe: IterDataPipe,
+    tokenizer: Any,
+    seq_len: int,
+    batch_size: int = 1000,
+    stride: int | None = None,
+    drop_remainder: bool = True,
+    mask_stride_overlap: bool = True,
+    *,
+    append_eos: bool = True,
+    eos_id: int | None = None,
+    add_special_tokens: bool = True,
+    backend: str = "auto",
+) -> Pipe:
+    """Turns documents into BatchEncodings of `seq_len` tokens: `tokenize`, then `group_tokens`."""
+    tokens = tokenize(
+        pipe,
+        tokenizer,
+        batch_size,
+        append_eos=append_eos,
+        eos_id=eos_id,
+        add_special_tokens=add_special_tokens,
+        backend=backend,
+    )
+    return group_tokens(tokens, seq_len, stride, drop_remainder, mask_stride_overlap)
+
+
+def group_tokens(
+    pipe: IterDataPipe,
+    seq_len: int,
+    stride: int | None = None,
+    drop_remainder: bool = True,
+    mask_stride_overlap: bool = True,
+) -> Pipe:
+    """Joins tokenized documents and cuts rows of `seq_len`, one every `stride` tokens.
+
+    Where rows overlap they get `labels`, masked on the overlap, so each token is a label once.
+    A lane's last tokens, too few for a row, are dropped and counted, or come as a short row.
+    """
+    source = pipe.bare_ids() if isinstance(pipe, Tokenize) else pipe
+    return Group(source, seq_len, stride, drop_remainder, mask_stride_overlap)
+
+
+def concatenate_and_group_texts(
+    encoding: Mapping[str, Any],
+    seq_len: int,
+    stride: int | None = None,
+    drop_remainder: bool = True,
+    mask_stride_overlap: bool = True,
+) -> Iterator[Any]:
+    """Cuts one batch of tokenized texts as `group_tokens` does, every field alike. Adds no EOS."""
+    seq_len, stride = _check_lengths(seq_len, stride)
+    overlap = seq_len - stride
+    fields = {key: np.concatenate([np.empty(0, np.int64), *map(as_ids, rows)]) for key, rows in encoding.items()}
+    total = len(fields["input_ids"])
+
+    def row(start: int) -> Any:
+        data = {key: values[start : start + seq_len].copy() for key, values in fields.items()}
+        if overlap and mask_stride_overlap:
+            data["labels"] = _masked(data.get("labels", data["input_ids"]), overlap if start else 0)
+        return sample_maker()(data)
+
+    stop = total - seq_len + 1 if drop_remainder else max(total - overlap, min(total, 1))
+    return map(row, range(0, stop, stride))
+
+
+def _check_lengths(seq_len: int, stride: int | None) -> tuple[int, int]:
+    seq_len = check_int("seq_len", seq_len, 1)
+    stride = seq_len if stride is None else check_int("stride", stride, 1)
+    if stride > seq_len:
+        raise ValueError(f"stride={stride} is longer than seq_len={seq_len}, which would skip tokens")
+    return seq_len, stride
+
+
+def _masked(ids: np.ndarray, overlap: int) -> np.ndarray:
+    labels = ids.copy()
+    labels[:overlap] = IGNORED
+    return labels
+
+
+class Group(Stage):
+    stage = "group_tokens"
+
+    def __init__(
+        self, source: IterDataPipe, seq_len: int, stride: int | None, drop_remainder: bool, mask_overlap: bool
+    ) -> None:
+        super().__init__(source)
+        self.seq_len, self.stride = _check_lengths(seq_len, stride)
+        self.drop_remainder, self.mask_overlap = bool(drop_remainder), bool(mask_overlap)
+
+    def settings(self, run: Run) -> State:
+        return {
+            "seq_len": self.seq_len,
+            "stride": self.stride,
+            "drop_remainder": self.drop_remainder,
+            "mask_stride_overlap": self.mask_overlap,
+        }
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _GroupCursor(self.open_source(context, state), self, context, state)
+
+
+class _Pull(NamedTuple):
+    """The documents that were pulled to complete one row."""
+
+    start: State
+    clock: int
+    documents: int
+    tokens: int
+
+
+class _GroupCursor(StageCursor):
+    def __init__(self, source: Cursor, pipe: Group, context: Context, state: State | None) -> None:
+        super().__init__(source)
+        self._pipe, self._clock, self._make = pipe, context.clock, sample_maker()
+        self._ones = np.ones(pipe.seq_len, np.int64)
+        self._tokens = np.empty(0, np.uint32)  # From the start of the next row.
+        self._positions = np.empty(0, np.int64) if POSITIONS in context.run.extras else None
+        self._pulls: deque[_Pull] = deque()  # Those that `_tokens` came from.
+        self._behind = state["behind"] if state else 0  # Tokens of those pulls before the next row.
+        self._overlap = state["overlap"] if state else 0  # Tokens of the next row that the last one held.
+        self._dropped = state["counts"]["remainder_tokens"] if state else 0
+        self._saved = state if state and state["pulls"] else None
+
+    def __next__(self) -> Any:
+        pipe = self._pipe
+        if len(self._tokens) < pipe.seq_len:
+            if self._saved:
+                self._rebuild(self._saved)
+            if len(self._tokens) < pipe.seq_len:
+                self._pull(None)
+            if len(self._tokens) < pipe.seq_len:
+                return self._remainder()
+        row = self._row()
+        self._advance(pipe.stride)
+        self._overlap = pipe.seq_len - pipe.stride
+        return row
+
+    def _row(self) -> Any:
+        pipe = self._pipe
+        ids = self._tokens[: pipe.seq_len].astype(np.int64)
+        data = {"input_ids": ids, "attention_mask": self._ones[: len(ids)].copy()}
+        if pipe.stride < pipe.seq_len and pipe.mask_overlap:
+            data["labels"] = _masked(ids, self._overlap)
+        if self._positions is not None:  # A row that begins inside a document counts from 0 too.
+            data[POSITIONS] = np.minimum(self._positions[: len(ids)], np.arange(len(ids)))
+        return self._make(data)
+
+    def _remainder(self) -> Any:
+        fresh = len(self._tokens) - self._overlap
+        row = self._row() if fresh > 0 and not self._pipe.drop_remainder else None
+        self._advance(len(self._tokens))
+        self._overlap = 0
+        if row is None:
+            self._dropped += fresh
+            raise StopIteration
+        return row
+
+    def _advance(self, count: int) -> None:
+        self._tokens = self._tokens[count:]
+        if self._positions is not None:
+            self._positions = self._positions[count:]
+        self._behind += count
+        while self._pulls and self._pulls[0].tokens <= self._behind:
+            self._behind -= self._pulls.popleft().tokens
+
+    def _pull(self, count: int | None) -> None:
+        """Pulls `count` documents, or else enough for a row."""
+        start, parts, tokens = self._source.state(), [self._tokens], 0
+        needed = self._pipe.seq_len - len(self._tokens)
+        for item in self._source:
+            ids = item if type(item) is np.ndarray and item.dtype == np.uint32 else _document_ids(item)
+            parts.append(ids)
+            tokens += len(ids)
+            if tokens >= needed if count is None else len(parts) > count:
+                break
+            if len(parts) == MAX_REJECTED + needed and self._pipe.endless:
+                raise starved(self._pipe.stage, MAX_REJECTED)
+        self._pulls.append(_Pull(start, self._clock.position, len(parts) - 1, tokens))
+        self._tokens = np.concatenate(parts)
+        if self._positions is not None:
+            self._positions = np.concatenate([self._positions, *(np.arange(len(ids)) for ids in parts[1:])])
+
+    def _rebuild(self, saved: State) -> None:
+        for clock, documents, tokens in saved["pulls"]:
+            with self._clock.rewound(clock):
+                self._pull(documents)
+            if self._pulls[-1].tokens != tokens:
+                raise StateError(
+                    f"the documents at the state's position had {tokens} tokens and have "
+                    f"{self._pulls[-1].tokens} now: the data, the tokenizer or a function has changed"
+                )
+        behind, self._behind, self._saved = self._behind, 0, None
+        self._advance(behind)
+
+    def state(self) -> State:
+        return self._saved or {
+            "source": self._pulls[0].start if self._pulls else self._source.state(),
+            "pulls": [[pull.clock, pull.documents, pull.tokens] for pull in self._pulls],
+            "behind": self._behind,
+            "overlap": self._overlap,
+            "counts": {"remainder_tokens": self._dropped},
+        }
+
+
+def _document_ids(item: Any) -> np.ndarray:
+    if not isinstance(item, Mapping):
+        return as_ids(item)
+    if "input_ids" not in item or "labels" in item:
+        raise DataError(f"group_tokens takes samples with 'input_ids' and no 'labels', not {list(item)}")
+    return as_ids(item["input_ids"])

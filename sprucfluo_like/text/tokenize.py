@@ -1,0 +1,138 @@
+"""Documents to token ids."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run, logger
+from ..core.cursor import BlockCursor, Cursor, State
+from ..core.errors import DataError, check_choice, check_int
+from ..core.pipe import Pipe
+from ..core.stage import Stage
+from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
+from .sample import sample_maker
+
+# A batch also ends at this many characters. That keeps it in the processor's cache, and hundreds of
+# lanes in memory. Saved states count on the figure.
+BATCH_CHARACTERS = 2**19
+
+
+def tokenize(
+    pipe: IterDataPipe,
+    tokenizer: Any,
+    batch_size: int = 1000,
+    *,
+    append_eos: bool = True,
+    eos_id: int | None = None,
+    add_special_tokens: bool = True,
+    backend: str = "auto",
+) -> Pipe:
+    """Yields a BatchEncoding for each document, never truncated.
+
+    A document gets the tokenizer's own special tokens and then EOS, unless the tokenizer adds that
+    itself or has none. `tokenizer` is a Hugging Face tokenizer, or a function from a text (or a
+    list of texts) to ids. `backend` is "auto", "huggingface" or "gigatoken"; the ids are the same.
+    """
+    return Tokenize(pipe, tokenizer, batch_size, append_eos, eos_id, add_special_tokens, backend)
+
+
+class Tokenize(Stage):
+    stage = "tokenize"
+
+    def __init__(
+        self,
+        source: IterDataPipe,
+        tokenizer: Any,
+        batch_size: int,
+        append_eos: bool,
+        eos_id: int | None,
+        add_special_tokens: bool,
+        backend: str,
+    ) -> None:
+        super().__init__(source)
+        self.tokenizer = check_tokenizer(tokenizer)
+        self.batch_size = check_int("batch_size", batch_size, 1)
+        self.append_eos, self.special = bool(append_eos), bool(add_special_tokens)
+        self.eos_id = None if eos_id is None else check_int("eos_id", eos_id, 0)
+        self.backend = check_choice("backend", backend, BACKENDS)
+        self.bare = False
+
+    def bare_ids(self) -> "Tokenize":
+        """The same stage yielding plain arrays, for a consumer that would only unwrap the samples."""
+        pipe = copy.copy(self)
+        pipe.bare = True
+        return pipe
+
+    def encoder(self, run: Run) -> Encoder:
+        def make() -> Encoder:
+            encoder = make_encoder(self.tokenizer, self.backend)
+            logger.info("tokenizing with %s: %s", *encoder.backend)
+            return encoder
+
+        return run.shared(("encoder", id(self.tokenizer), self.backend), make)
+
+    def ending(self, encoder: Encoder) -> list[int]:
+        eos = encoder.eos_id if self.eos_id is None else self.eos_id
+        if eos is None or not self.append_eos or (self.special and encoder.adds_at_end(eos)):
+            return []
+        return [eos]
+
+    def settings(self, run: Run) -> State:
+        encoder = self.encoder(run)
+        return {"tokenizer": encoder.fingerprint, "add_special_tokens": self.special, "eos": self.ending(encoder)}
+
+    def length(self, context: Context) -> int | None:
+        return self.source.length(context)
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _TokenizeCursor(self.open_source(context, state), self, context, state)
+
+
+class _TokenizeCursor(BlockCursor):
+    def __init__(self, source: Cursor, pipe: Tokenize, context: Context, state: State | None) -> None:
+        super().__init__(source, context, state)
+        self._pipe, self._run = pipe, context.run
+        # A resume may use another batch_size, but rebuilds the held batch as it was.
+        self._size = state["batch_size"] if state else pipe.batch_size
+
+    def _pull_block(self) -> Iterator[Any]:
+        pipe = self._pipe
+        encoder = pipe.encoder(self._run)
+        if not self._rebuilding:
+            self._size = pipe.batch_size
+        texts: list[str] = []
+        room, failure = BATCH_CHARACTERS, None
+        try:
+            for text in self._source:
+                if not isinstance(text, str):
+                    raise DataError(
+                        f"tokenize takes strings, and {pipe.source!r} gave a {type(text).__name__}. "
+                        "For records, use load_corpus, or map each to its text"
+                    )
+                texts.append(text)
+                room -= len(text)
+                if room <= 0 or len(texts) == self._size:
+                    break
+        except Exception as error:
+            failure = error  # What came before it goes out first, as with a batch of one.
+        if not texts:
+            raise failure or StopIteration
+        return self._hand_out(encoder.encode(texts, pipe.special, pipe.ending(encoder)), failure)
+
+    def _hand_out(self, documents: Iterable[np.ndarray], failure: Exception | None) -> Iterator[Any]:
+        if self._pipe.bare:
+            yield from documents
+        else:
+            make = sample_maker()
+            for ids in documents:
+                yield make({"input_ids": ids.astype(np.int64), "attention_mask": np.ones(len(ids), np.int64)})
+        if failure:
+            raise failure
+
+    def state(self) -> State:
+        state = super().state()
+        state["batch_size"] = self._size
+        return state

@@ -1,0 +1,73 @@
+"""Files and tokenizers for tests."""
+
+import bz2
+import functools
+import gzip
+import json
+import lzma
+from pathlib import Path
+
+import pytest
+import zstandard
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+COMPRESS = {
+    "": lambda data: data,
+    ".zst": lambda data: zstandard.ZstdCompressor(write_checksum=True).compress(data),
+    ".gz": lambda data: gzip.compress(data, mtime=0),
+    ".bz2": bz2.compress,
+    ".xz": lambda data: lzma.compress(data, preset=0),
+}
+
+
+def shared(*parts):
+    path = ROOT.parent.joinpath("shared", "data", *parts)
+    if not path.exists():
+        pytest.skip(f"the {parts[0]} sample data is not beside the checkout")
+    return path
+
+
+@functools.cache
+def real_texts():
+    files = sorted(shared("redpajama").glob("*/*.jsonl"))
+    return [json.loads(line)["text"] for path in files for line in path.read_bytes().splitlines()]
+
+
+@functools.cache
+def pretrained(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def jsonl(items):
+    return "".join(json.dumps({"text": item} if isinstance(item, str) else item) + "\n" for item in items).encode()
+
+
+def write(path, content):
+    """Writes bytes, or items as JSON Lines, compressed as the suffix says."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = content if isinstance(content, bytes) else jsonl(content)
+    path.write_bytes(COMPRESS.get(path.suffix, COMPRESS[""])(content))
+    return path
+
+
+def random_corpus(folder, rng, files=None, most=25, prefix="d"):
+    """Files of unequal size and mixed compression. Returns all documents, in order."""
+    documents = []
+    for number in range(files or rng.randint(1, 6)):
+        count = rng.choice([0, 1, rng.randint(0, most), most])
+        texts = [f"{prefix}{number}.{i} " + "é" * rng.choice([0, 3, rng.randint(0, 40)]) for i in range(count)]
+        write(folder / f"{number:02d}.jsonl{rng.choice(['', '', *COMPRESS])}", texts)
+        documents += texts
+    return documents
+
+
+def noise(rng, count, words=30):
+    """Documents that compress poorly."""
+    return [f"{i} " + " ".join(f"{rng.getrandbits(32):x}" for _ in range(words)) for i in range(count)]
+
+
+def byte_ids(text):
+    return list(text.encode())

@@ -1,0 +1,205 @@
+"""Each known way in which gigatoken differs from Hugging Face, and those in which it doesn't."""
+
+import copy
+import random
+import sys
+import unicodedata
+
+import pytest
+from tokenizers import AddedToken
+from transformers import AutoTokenizer, CodeLlamaTokenizer, PreTrainedTokenizerFast
+
+import sprucfluo_like as sf
+from sprucfluo_like.text import fast, guard
+from sprucfluo_like.text.encoders import make_encoder
+
+from ..support.streams import ids
+from ..support.tokenizers import (
+    CL100K,
+    LEGACY_LLAMA,
+    REGEXES,
+    SPACE_TO_BLOCK,
+    byte_level_step,
+    make,
+    metaspace,
+    sequence,
+    split_step,
+    splitting,
+    template,
+)
+
+NFC = {"type": "NFC"}
+LLAMA3 = REGEXES["llama3"]
+TEXTS = [
+    *guard.PROBES,
+    *["\u088f's", "\u0295Bb", "\u036e\u1ac3", "\U00011935\U00011930", "</s>", "a <s>b", "zqzq", "x <x> y", "\x04"],
+    *[" " * 3000, "7" * 3000, "word" * 2000, "The first line.\n\n\tIt's the 2nd, isn't it? "],
+]
+
+
+def raw(content, **flags):
+    return AddedToken(content, **{"normalized": False, **flags})
+
+
+class Reversing(PreTrainedTokenizerFast):
+    def _encode_plus(self, text, *args, **kwargs):
+        return super()._encode_plus([part[::-1] for part in text], *args, **kwargs)
+
+
+PYTHIA = {"normalizer": NFC, "added": [AddedToken(" " * n, normalized=True) for n in (2, 3, 4)]}
+GEMMA_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+FAST = {
+    "gpt2": {},
+    "pythia": PYTHIA,
+    "prefix space": {"pre_tokenizer": byte_level_step(prefix=True)},
+    "llama3": {
+        "pre_tokenizer": splitting(LLAMA3),
+        "post_processor": template("<s>", "$A"),
+        "model": {"ignore_merges": True},
+    },
+    "qwen2": {"pre_tokenizer": splitting(REGEXES["qwen2"]), "normalizer": NFC},
+    "o200k": {"pre_tokenizer": splitting(REGEXES["o200k"])},
+    "nemotron": {"pre_tokenizer": splitting(REGEXES["nemotron"])},
+    "llama2": {"byte_level": False, "post_processor": template("<s>", "$A", "</s>")},
+    "legacy llama2": {"byte_level": False, "normalizer": LEGACY_LLAMA, "pre_tokenizer": None},
+    "gemma": {"byte_level": False, "normalizer": SPACE_TO_BLOCK, "pre_tokenizer": GEMMA_SPLIT},
+    **{
+        f"metaspace {scheme} {split}": {"byte_level": False, "pre_tokenizer": metaspace(scheme, split)}
+        for scheme in ("always", "first", "never")
+        for split in (True, False)
+    },
+    **{f"added {flag}": {"added": [raw("<x>", **{flag: True})]} for flag in ("lstrip", "rstrip", "special")},
+    "added normalized": {"byte_level": False, "added": [raw("<x>", normalized=True)]},
+}
+SLOW = {
+    "missing byte": {"without": "Ą"},
+    **{name: {"normalizer": {"type": name}} for name in ("NFKC", "NFD", "Lowercase")},
+    "strip": {"normalizer": {"type": "Strip", "strip_left": True, "strip_right": True}},
+    "replace": {"normalizer": SPACE_TO_BLOCK},
+    **{f"fallback {name}": {"byte_level": False, "normalizer": {"type": name}} for name in ("NFC", "NFKC")},
+    "single_word": {"added": [raw("ing", single_word=True)]},
+    "strip beside spaces": {**PYTHIA, "added": [*PYTHIA["added"], raw("<x>", lstrip=True)]},
+    "mixed normalized": {"added": [raw("ab", normalized=True), raw("bc")]},
+    "normalized under NFC": {"normalizer": NFC, "added": [raw("<x>", normalized=True)]},
+    "NFC makes a token": {"normalizer": NFC, "added": [raw("ü")]},
+    "prefix makes a token": {"pre_tokenizer": byte_level_step(prefix=True), "added": [raw(" the")]},
+    "dropout": {"model": {"dropout": 1.0}},
+    "word suffix": {"model": {"end_of_word_suffix": "</w>"}},
+    "subword prefix": {"model": {"continuing_subword_prefix": "##", "merges": []}},
+    "fallback ignore_merges": {"byte_level": False, "model": {"ignore_merges": True}},
+    "fallback missing byte": {"byte_level": False, "without": "<0x04>"},
+    "strip before metaspace": {
+        "byte_level": False,
+        "normalizer": {"type": "Strip", "strip_left": True, "strip_right": False},
+    },
+    **{f"cl100k {number}": {"pre_tokenizer": splitting(regex)} for number, regex in enumerate(CL100K)},
+    "no regex": {"pre_tokenizer": byte_level_step(False)},
+    "no pre-tokenizer": {"pre_tokenizer": None},
+    "digits": {
+        "pre_tokenizer": sequence(
+            {"type": "Digits", "individual_digits": True}, split_step(LLAMA3), byte_level_step(False)
+        )
+    },
+    "not isolated": {"pre_tokenizer": sequence(split_step(LLAMA3, "Contiguous"), byte_level_step(False))},
+    "split and regex": {"pre_tokenizer": sequence(split_step(LLAMA3), byte_level_step())},
+    "split and prefix": {"pre_tokenizer": sequence(split_step(LLAMA3), byte_level_step(False, True))},
+    "text twice": {"post_processor": template("$A", "</s>", "$A")},
+    "own code": {"kind": Reversing},
+}
+
+
+def assert_same_ids(tokenizer, texts=TEXTS):
+    for special in (True, False):
+        pipe = sf.tokenize(sf.from_iterable(texts), tokenizer, append_eos=False, add_special_tokens=special)
+        assert ids(pipe) == tokenizer(texts, add_special_tokens=special)["input_ids"]
+
+
+@pytest.mark.parametrize("name", [*FAST, *SLOW])
+def test_the_guard_chooses_and_the_ids_are_the_same(name):
+    tokenizer = make(**{**FAST, **SLOW}[name])
+    backend = sf.tokenizer_backend(tokenizer)
+    assert backend.name == ("gigatoken" if name in FAST else "huggingface"), backend.reason
+    assert "other ids" not in backend.reason  # A rule catches each, and not just the probe.
+    assert_same_ids(tokenizer)
+
+
+def test_the_probe_catches_what_no_rule_does(monkeypatch):
+    monkeypatch.setattr(guard, "objections", lambda backend: iter(()))
+    assert sf.tokenizer_backend(make(**SLOW["single_word"])).reason.startswith("gigatoken gives other ids")
+
+
+def test_code_llama_infilling():
+    config = make(False).backend_tokenizer
+    tokenizer = CodeLlamaTokenizer(vocab=config.get_vocab(), merges=[])
+    tokenizer("a<FILL_ME>b")
+    assert sf.tokenizer_backend(tokenizer).name == "huggingface"
+    assert_same_ids(tokenizer)
+
+
+def test_changes_to_a_tokenizer_are_followed(gpt2):
+    tokenizer = copy.deepcopy(gpt2)
+    texts = ["a <new> <|endoftext|> " * 9, "b"]
+    for change in [
+        lambda: tokenizer(texts, truncation=True, max_length=4),
+        lambda: tokenizer.backend_tokenizer.enable_padding(length=99),
+        lambda: tokenizer.add_tokens(["<new>"]),
+        lambda: setattr(tokenizer, "add_bos_token", True),
+    ]:
+        change()
+        assert sf.tokenizer_backend(tokenizer).name == "gigatoken"
+        assert_same_ids(tokenizer, texts)
+
+
+def test_special_tokens_can_be_kept_as_text(gpt2):
+    texts = sf.from_iterable(["a<|endoftext|>b"])
+    assert ids(sf.tokenize(texts, gpt2)) == [[64, 50256, 65, 50256]]
+    literal = AutoTokenizer.from_pretrained(gpt2.name_or_path, split_special_tokens=True)
+    assert sf.tokenizer_backend(literal) == ("huggingface", "split_special_tokens is on")
+    assert ids(sf.tokenize(texts, literal)) == [[64, 27, 91, 437, 1659, 5239, 91, 29, 65, 50256]]
+
+
+def test_edge_inputs(gpt2):
+    assert ids(sf.tokenize(sf.from_iterable([]), gpt2)) == []
+    with pytest.raises(sf.DataError, match="gave a bytes"):
+        list(sf.tokenize(sf.from_iterable([b"a"]), gpt2))
+    assert ids(sf.tokenize(sf.from_iterable(["\ud800"]), make(False))) == ids(
+        sf.tokenize(sf.from_iterable(["\ufffd"]), make(False))
+    )
+    word = "".join(random.Random(0).choices("etaoins", k=5_000_000))
+    for tokenizer in (make(), make(False)):
+        assert ids(sf.tokenize(sf.from_iterable([word]), tokenizer, append_eos=False)) == tokenizer([word])["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["pythia", "llama3", "o200k"])
+def test_every_character_gives_the_same_ids(name):
+    """Repeat this before allowing another version of tokenizers or gigatoken."""
+    characters = [chr(point) for point in range(0x80, sys.maxunicode + 1) if not 0xD800 <= point < 0xE000]
+    fast_ones = [c for c in characters if not guard.has_disputed_character(c.encode())]
+    assert len(fast_ones) > 65_000
+    texts = [f"{c}'s{c}Bb 1{c}0\u036e{c}\u0334 {unicodedata.normalize('NFD', c)}" for c in fast_ones]
+    texts = ["\n".join(texts[start : start + 100]) for start in range(0, len(texts), 100)]
+    tokenizer = make(**FAST[name])
+    assert ids(sf.tokenize(sf.from_iterable(texts), tokenizer, backend="gigatoken")) == ids(
+        sf.tokenize(sf.from_iterable(texts), tokenizer, backend="huggingface")
+    )
+
+
+def test_the_disputed_characters_really_differ():
+    tokenizer, texts = make(**PYTHIA), ["\u088f's", "\u036e\u1ac3", "\U00011935\U00011930"]
+    engine = fast.FastEngine(tokenizer.backend_tokenizer.to_str())
+    for text in texts:
+        assert engine.encode([text])[0].tolist() != tokenizer(text)["input_ids"]
+
+
+def test_the_cache_is_dropped_past_its_budget(monkeypatch):
+    monkeypatch.setattr(fast, "CACHE_BYTES", 2**20)
+    tokenizer, rng = make(), random.Random(0)
+    engine = make_encoder(tokenizer, "gigatoken")._engine
+    first, letters = engine._tokenizer, bytes(97 + n % 26 for n in range(256))
+    for _ in range(100):
+        words = rng.randbytes(800_000).translate(letters).decode()
+        engine.encode([" ".join(words[start : start + 8] for start in range(0, len(words), 8))])
+        if engine._tokenizer is not first:
+            break
+    assert engine._tokenizer is not first
+    assert_same_ids(tokenizer)
