@@ -47,6 +47,11 @@ class Pipe(IterDataPipe):
         return False
 
     @property
+    def clocked(self) -> bool:
+        """Whether the items can depend on the clock at which they are pulled."""
+        return self.passes_clock and any(pipe.clocked for pipe in self.inputs.values())
+
+    @property
     def sharding(self) -> set[bool]:
         """For the sources under this pipe: holds True if any is split by rank, False if any is not."""
         return {found for pipe in self.inputs.values() for found in pipe.sharding} or {True}

@@ -54,6 +54,10 @@ class Mix(Pipe):
     def endless(self) -> bool:
         return all(pipe.endless for pipe in self.sources.values())
 
+    @property
+    def clocked(self) -> bool:
+        return True
+
     def settings(self, run: Run) -> State:
         return {"weights": self.weights, "seed": str(self.seed), "by": self.by, "on_exhausted": self.on_exhausted}
 

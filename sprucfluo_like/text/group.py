@@ -17,6 +17,9 @@ from .encoders import as_ids
 from .sample import sample_maker
 from .tokenize import Tokenize, tokenize
 
+_ROWS_PER_PULL = 16  # Spreads the cost of noting a position. Saved states count on the figure.
+_UINT32 = np.dtype(np.uint32)
+
 
 def tokenize_and_group_texts(
     pipe: IterDataPipe,
@@ -121,11 +124,11 @@ class Group(Stage):
 
 
 class _Pull(NamedTuple):
-    """The documents that were pulled to complete one row."""
+    """Documents that were pulled together."""
 
     start: State
     clock: int
-    documents: int
+    documents: int | None
     tokens: int
 
 
@@ -133,91 +136,109 @@ class _GroupCursor(StageCursor):
     def __init__(self, source: Cursor, pipe: Group, context: Context, state: State | None) -> None:
         super().__init__(source)
         self._pipe, self._clock, self._make = pipe, context.clock, sample_maker()
+        self._seq_len, self._stride = pipe.seq_len, pipe.stride
+        self._labelled = pipe.stride < pipe.seq_len and pipe.mask_overlap
         self._ones = np.ones(pipe.seq_len, np.int64)
-        self._tokens = np.empty(0, np.uint32)  # From the start of the next row.
+        self._tokens, self._at = np.empty(0, np.uint32), 0  # The next row starts at `_at`.
         self._positions = np.empty(0, np.int64) if POSITIONS in context.run.extras else None
-        self._pulls: deque[_Pull] = deque()  # Those that `_tokens` came from.
-        self._behind = state["behind"] if state else 0  # Tokens of those pulls before the next row.
+        self._pulls: deque[_Pull] = deque()  # They end where `_tokens` ends.
         self._overlap = state["overlap"] if state else 0  # Tokens of the next row that the last one held.
         self._dropped = state["counts"]["remainder_tokens"] if state else 0
         self._saved = state if state and state["pulls"] else None
+        self._failure: Exception | None = None
 
     def __next__(self) -> Any:
-        pipe = self._pipe
-        if len(self._tokens) < pipe.seq_len:
-            if self._saved:
-                self._rebuild(self._saved)
-            if len(self._tokens) < pipe.seq_len:
-                self._pull(None)
-            if len(self._tokens) < pipe.seq_len:
-                return self._remainder()
-        row = self._row()
-        self._advance(pipe.stride)
-        self._overlap = pipe.seq_len - pipe.stride
-        return row
-
-    def _row(self) -> Any:
-        pipe = self._pipe
-        ids = self._tokens[: pipe.seq_len].astype(np.int64)
-        data = {"input_ids": ids, "attention_mask": self._ones[: len(ids)].copy()}
-        if pipe.stride < pipe.seq_len and pipe.mask_overlap:
-            data["labels"] = _masked(ids, self._overlap)
-        if self._positions is not None:  # A row that begins inside a document counts from 0 too.
-            data[POSITIONS] = np.minimum(self._positions[: len(ids)], np.arange(len(ids)))
+        if self._at + self._seq_len > len(self._tokens) and not self._refill():
+            return self._remainder()
+        start = self._at
+        ids = self._tokens[start : start + self._seq_len].astype(np.int64)
+        data = {"input_ids": ids, "attention_mask": self._ones.copy()}
+        if self._labelled or self._positions is not None:
+            self._add_extras(data)
+        self._at, self._overlap = start + self._stride, self._seq_len - self._stride
         return self._make(data)
 
-    def _remainder(self) -> Any:
-        fresh = len(self._tokens) - self._overlap
-        row = self._row() if fresh > 0 and not self._pipe.drop_remainder else None
-        self._advance(len(self._tokens))
-        self._overlap = 0
-        if row is None:
-            self._dropped += fresh
-            raise StopIteration
-        return row
+    def _add_extras(self, data: dict[str, np.ndarray]) -> None:
+        ids = data["input_ids"]
+        if self._labelled:
+            data["labels"] = _masked(ids, self._overlap)
+        if self._positions is not None:  # A row that begins inside a document counts from 0 too.
+            data[POSITIONS] = np.minimum(self._positions[self._at :][: len(ids)], np.arange(len(ids)))
 
-    def _advance(self, count: int) -> None:
-        self._tokens = self._tokens[count:]
-        if self._positions is not None:
-            self._positions = self._positions[count:]
-        self._behind += count
-        while self._pulls and self._pulls[0].tokens <= self._behind:
-            self._behind -= self._pulls.popleft().tokens
+    def _refill(self) -> bool:
+        """Whether there is enough for a row, after pulling what it takes."""
+        if self._saved:
+            self._rebuild(self._saved)
+        if len(self._tokens) - self._at < self._seq_len and not self._failure:
+            self._pull(None)
+        if len(self._tokens) - self._at >= self._seq_len:
+            return True
+        if self._failure:
+            raise self._failure
+        return False
+
+    def _remainder(self) -> Any:
+        ids = self._tokens[self._at :].astype(np.int64)
+        data = {"input_ids": ids, "attention_mask": self._ones[: len(ids)].copy()}
+        self._add_extras(data)
+        fresh = len(ids) - self._overlap
+        self._at, self._overlap = len(self._tokens), 0
+        if fresh and not self._pipe.drop_remainder:
+            return self._make(data)
+        self._dropped += fresh
+        raise StopIteration
+
+    def _forget_used_pulls(self) -> int:
+        """Returns how far the next row is into the pulls that remain."""
+        behind = sum(pull.tokens for pull in self._pulls) - (len(self._tokens) - self._at)
+        while self._pulls and self._pulls[0].tokens <= behind and not (self._failure and len(self._pulls) == 1):
+            behind -= self._pulls.popleft().tokens
+        return behind
 
     def _pull(self, count: int | None) -> None:
-        """Pulls `count` documents, or else enough for a row."""
-        start, parts, tokens = self._source.state(), [self._tokens], 0
-        needed = self._pipe.seq_len - len(self._tokens)
-        for item in self._source:
-            ids = item if type(item) is np.ndarray and item.dtype == np.uint32 else _document_ids(item)
-            parts.append(ids)
-            tokens += len(ids)
-            if tokens >= needed if count is None else len(parts) > count:
-                break
-            if len(parts) == MAX_REJECTED + needed and self._pipe.endless:
-                raise starved(self._pipe.stage, MAX_REJECTED)
-        self._pulls.append(_Pull(start, self._clock.position, len(parts) - 1, tokens))
-        self._tokens = np.concatenate(parts)
+        """Pulls `count` documents, or else enough for some rows."""
+        self._forget_used_pulls()
+        start, parts, tokens = self._source.state(), [self._tokens[self._at :]], 0
+        needed = _ROWS_PER_PULL * self._seq_len
+        try:
+            for item in self._source:
+                ids = item if type(item) is np.ndarray and item.dtype is _UINT32 else _document_ids(item)
+                parts.append(ids)
+                tokens += len(ids)
+                if tokens >= needed if count is None else len(parts) > count:
+                    break
+                if len(parts) == MAX_REJECTED + needed and self._pipe.endless:
+                    raise starved(self._pipe.stage, MAX_REJECTED)
+        except Exception as error:
+            if count is not None:
+                raise
+            self._failure = error  # The rows before it go out first.
+        # A failed pull is saved without a count, so that a resume tries all of it again.
+        self._pulls.append(_Pull(start, self._clock.position, None if self._failure else len(parts) - 1, tokens))
         if self._positions is not None:
-            self._positions = np.concatenate([self._positions, *(np.arange(len(ids)) for ids in parts[1:])])
+            self._positions = np.concatenate([self._positions[self._at :], *(np.arange(len(x)) for x in parts[1:])])
+        self._tokens, self._at = np.concatenate(parts), 0
 
     def _rebuild(self, saved: State) -> None:
         for clock, documents, tokens in saved["pulls"]:
             with self._clock.rewound(clock):
                 self._pull(documents)
-            if self._pulls[-1].tokens != tokens:
-                raise StateError(
-                    f"the documents at the state's position had {tokens} tokens and have "
-                    f"{self._pulls[-1].tokens} now: the data, the tokenizer or a function has changed"
+            found = self._pulls[-1].tokens
+            if found < tokens or (found > tokens and documents is not None):
+                raise self._failure or StateError(
+                    f"the documents at the state's position had {tokens} tokens and have {found} now: "
+                    "the data, the tokenizer or a function has changed"
                 )
-        behind, self._behind, self._saved = self._behind, 0, None
-        self._advance(behind)
+        self._at, self._saved = saved["behind"], None
 
     def state(self) -> State:
-        return self._saved or {
+        if self._saved:
+            return self._saved
+        behind = self._forget_used_pulls()
+        return {
             "source": self._pulls[0].start if self._pulls else self._source.state(),
             "pulls": [[pull.clock, pull.documents, pull.tokens] for pull in self._pulls],
-            "behind": self._behind,
+            "behind": behind,
             "overlap": self._overlap,
             "counts": {"remainder_tokens": self._dropped},
         }

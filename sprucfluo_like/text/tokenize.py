@@ -8,16 +8,18 @@ import numpy as np
 from torch.utils.data import IterDataPipe
 
 from ..core.context import Context, Run, logger
-from ..core.cursor import BlockCursor, Cursor, State
+from ..core.cursor import BlockCursor, Cursor, State, skip
 from ..core.errors import DataError, check_choice, check_int
 from ..core.pipe import Pipe
 from ..core.stage import Stage
 from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
 from .sample import sample_maker
 
-# A batch also ends at this many characters. That keeps it in the processor's cache, and hundreds of
-# lanes in memory. Saved states count on the figure.
-BATCH_CHARACTERS = 2**19
+# A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
+# the processor's cache, so they grow from a quick first one to a part of what the run may hold.
+_FIRST_BATCH, _LARGEST_BATCH, _ALL_BATCHES = 2**17, 2**22, 2**27
+# Over a stage that reads the clock, how much is pulled at once decides the stream.
+_CLOCKED_BATCH = 2**19
 
 
 def tokenize(
@@ -97,6 +99,16 @@ class _TokenizeCursor(BlockCursor):
         self._pipe, self._run = pipe, context.run
         # A resume may use another batch_size, but rebuilds the held batch as it was.
         self._size = state["batch_size"] if state else pipe.batch_size
+        self._clocked, self._characters = pipe.clocked, _FIRST_BATCH
+        self._peers: set[int] = context.run.shared("open tokenizers", set)
+        self._peers.add(id(self))
+
+    def _rebuild(self) -> None:
+        if self._clocked:
+            super()._rebuild()
+        else:  # What was handed out needs no tokenizing.
+            skip(self._source, self._used)
+            self._used, self._rebuilding = 0, False
 
     def _pull_block(self) -> Iterator[Any]:
         pipe = self._pipe
@@ -104,7 +116,8 @@ class _TokenizeCursor(BlockCursor):
         if not self._rebuilding:
             self._size = pipe.batch_size
         texts: list[str] = []
-        room, failure = BATCH_CHARACTERS, None
+        room, failure = _CLOCKED_BATCH if self._clocked else self._characters, None
+        self._characters = min(4 * self._characters, _LARGEST_BATCH, _ALL_BATCHES // len(self._peers))
         try:
             for text in self._source:
                 if not isinstance(text, str):
@@ -136,3 +149,7 @@ class _TokenizeCursor(BlockCursor):
         state = super().state()
         state["batch_size"] = self._size
         return state
+
+    def close(self) -> None:
+        self._peers.discard(id(self))
+        super().close()

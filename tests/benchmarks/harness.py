@@ -1,0 +1,72 @@
+"""Runs contenders in fresh processes, in turns, and reports ratios against targets."""
+
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+SEQ_LEN = 1024
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+CORES = sorted(os.sched_getaffinity(0))
+missed = []
+
+
+def gpt2():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+def peak_megabytes():
+    # Unlike getrusage, this doesn't inherit the parent's peak.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
+
+
+def timed(items, size=lambda row: len(row["input_ids"])):
+    """Consumes `items()`. Imports and loading the tokenizer come before, and are not counted."""
+    start, first, total = time.perf_counter(), None, 0
+    for item in items():
+        first = first or time.perf_counter() - start
+        total += size(item)
+    seconds = time.perf_counter() - start
+    return {"rate": total / seconds, "total": total, "seconds": seconds, "first": first, "memory": peak_megabytes()}
+
+
+def run_once(fn, *args, cores=1):
+    os.sched_setaffinity(0, CORES[:cores])  # For the child to inherit.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        future = pool.submit(fn, *args)
+        os.sched_setaffinity(0, CORES)
+        return future.result()
+
+
+def race(contenders, rounds=ROUNDS, cores=1):
+    """The median of each figure of each `{name: (function, *arguments)}`."""
+    runs = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            runs[name].append(run_once(*call, cores=cores))
+    medians = {name: {key: statistics.median(run[key] for run in runs[name]) for key in runs[name][0]} for name in runs}
+    for name, figures in medians.items():
+        print(f"  {name:34}", "  ".join(f"{key} {_short(value)}" for key, value in figures.items()), flush=True)
+    return medians
+
+
+def _short(value):
+    return f"{value / 1e6:.2f}M" if value >= 1e6 else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def report(what, value, at_least=None, at_most=None):
+    target = f"at least {at_least}" if at_least is not None else f"at most {at_most}" if at_most is not None else ""
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    if not met:
+        missed.append(what)
+    print(f"= {what}: {_short(value)}", f"({target}: {'met' if met else 'MISSED'})" if target else "", flush=True)
+
+
+def same(what, *values):
+    if len(set(values)) != 1:
+        raise SystemExit(f"the contenders differ in {what}: {values}")
