@@ -3,6 +3,8 @@
 The names exported here are the public ones. Modules below this one are not.
 """
 
+from typing import Any
+
 from . import corpus
 from .core.context import Context
 from .core.cursor import Cursor
@@ -27,20 +29,35 @@ from .storage.options import Limits, Network
 from .text.encoders import tokenizer_backend
 from .text.group import concatenate_and_group_texts, group_tokens, tokenize_and_group_texts
 from .text.tokenize import tokenize
+from .training.adapters import PipeDataset, accelerate_loader
+from .training.batch import Batch, BatchInfo
+from .training.collate import Collator
+from .training.hashing import hash_lines, hash_samples
+from .training.loader import Loader
+from .training.reweighting import DomainReweighter
+from .training.validation import ValidationSet
 
 __version__ = "0.1.0"
 
 # `map`, `filter` and `slice` are public too, but a star import must not hide the built-ins.
 __all__ = [
+    "Batch",
+    "BatchInfo",
+    "Collator",
     "Context",
     "Cursor",
     "DataError",
+    "DomainReweighter",
     "Limits",
+    "Loader",
     "Network",
     "Pipe",
+    "PipeDataset",
     "SampleMultiplexerDataPipe",
     "Stage",
     "StateError",
+    "ValidationSet",
+    "accelerate_loader",
     "batch",
     "concatenate_and_group_texts",
     "corpus",
@@ -51,6 +68,8 @@ __all__ = [
     "flatmap",
     "from_iterable",
     "group_tokens",
+    "hash_lines",
+    "hash_samples",
     "load_corpus",
     "load_from_fsspec_fancy",
     "load_records",
@@ -65,3 +84,11 @@ __all__ = [
     "tokenize_and_group_texts",
     "tokenizer_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LoaderTrainer":  # Importing transformers' Trainer takes seconds.
+        from .training.trainer import LoaderTrainer
+
+        return LoaderTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

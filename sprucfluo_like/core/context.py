@@ -16,6 +16,28 @@ logger = logging.getLogger("sprucfluo_like")
 WeightChange = tuple[int, dict[str, float]]
 
 
+@dataclass(frozen=True)
+class Timeline:
+    """Positions and steps, both from 0. Each stretch is (first step, first position, samples per step)."""
+
+    stretches: tuple[tuple[int, int, int], ...]
+
+    @property
+    def step_size(self) -> int:
+        return self.stretches[-1][2]
+
+    def position(self, step: int) -> int:
+        first, position, size = next((s for s in reversed(self.stretches) if s[0] <= step), self.stretches[0])
+        return position + (step - first) * size
+
+    def step(self, position: int) -> int:
+        step, first, size = next(s for s in reversed(self.stretches) if s[1] <= position)
+        return step + (position - first) // size
+
+    def resized(self, step: int, size: int) -> "Timeline":
+        return self if size == self.step_size else Timeline((*self.stretches, (step, self.position(step), size)))
+
+
 class Run:
     """What the lanes of one process share: file listings, tokenizers, connections."""
 
@@ -25,7 +47,9 @@ class Run:
         # (clock position, weights by source name), in order. Replaced whole, never edited,
         # because a prefetching thread reads it.
         self.weight_changes: tuple[WeightChange, ...] = ()
+        self.timeline: Timeline | None = None  # Set by a Loader.
         self.cleanup = ExitStack()
+        self.on_abort: list[Callable[[], None]] = []  # Another thread calls these to end any wait.
         self._shared: dict[Hashable, Any] = {}
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:

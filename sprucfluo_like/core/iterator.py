@@ -100,7 +100,7 @@ class PipeIterator:
                 "the state is from lane {} of {}, and this is lane {} of {}. A bare pipe resumes on the same "
                 "rank and worker; sf.Loader resumes on any".format(*body["lane"], context.lane, context.lanes)
             )
-        moved = PipeIterator(self._pipe, replace(context, run=Run(context.run.extras), clock=Clock()))
+        moved = PipeIterator(self._pipe, replace(context, run=Run(), clock=Clock()))
         moved._mark, moved._handed_out = body["cursor"], body["items"]
         moved._marked = body["items"] - body["replay"]
         try:
@@ -134,7 +134,7 @@ class PipeIterator:
             run = self._context.run
             Forks.inherited.append((self._cursor, run))
             self._cursor, self._forks = None, Forks.count
-            self._context = replace(self._context, run=Run(run.extras))
+            self._context = replace(self._context, run=Run())
 
     def __del__(self) -> None:
         if hasattr(self, "_ended"):

@@ -56,6 +56,12 @@ class Pipe(IterDataPipe):
         """For the sources under this pipe: holds True if any is split by rank, False if any is not."""
         return {found for pipe in self.inputs.values() for found in pipe.sharding} or {True}
 
+    @property
+    def row_length(self) -> int | None:
+        """The `seq_len` that all items were cut to, if they were."""
+        lengths = [pipe.row_length for pipe in self.inputs.values()]
+        return max(length or 0 for length in lengths) if lengths and all(lengths) else None
+
     def length(self, context: Context) -> int | None:
         """The number of items in the context's lane, where that is known without reading."""
         return None

@@ -12,7 +12,7 @@ from .connect import connect
 from .files import AccessError, Entry, changed
 from .options import Network
 from .paths import redact
-from .remote import Reader, RemoteStore, gather_in_order, wait
+from .remote import Reader, RemoteStore, gather_in_order
 from .retry import retrying
 
 # From this many named files in one folder, listing it takes fewer requests than asking for each.
@@ -76,21 +76,21 @@ class FileSystemStore(RemoteStore):
             folders[posixpath.dirname(path)].append(path)
         for folder in (folder for folder, members in folders.items() if len(members) >= _LIST_FROM):
             try:
-                listed.update({info["name"]: info for info in wait(self._ask("ls", folder, detail=True))})
+                listed.update({info["name"]: info for info in self.traffic.wait(self._ask("ls", folder, detail=True))})
             except AccessError:  # Many buckets allow reading and not listing.
                 break
         unlisted = [path for path in paths if path not in listed]
-        asked = wait(gather_in_order(functools.partial(self._ask, "info", path) for path in unlisted))
+        asked = self.traffic.wait(gather_in_order(functools.partial(self._ask, "info", path) for path in unlisted))
         listed.update(zip(unlisted, asked, strict=True))
         return [self._entry({**listed[path], "name": path}) for path in paths]
 
     def glob(self, pattern: str) -> list[Entry]:
-        found = wait(self._ask("glob", self._path(pattern), detail=True))
+        found = self.traffic.wait(self._ask("glob", self._path(pattern), detail=True))
         return [entry for info in found.values() if (entry := self._entry(info))]
 
     def walk(self, folder: str) -> dict[str, Entry]:
         root = self._path(folder).rstrip("/")
-        entries = map(self._entry, wait(self._ask("find", root, detail=True)).values())
+        entries = map(self._entry, self.traffic.wait(self._ask("find", root, detail=True)).values())
         return {entry.path.removeprefix(root).lstrip("/"): entry for entry in entries if entry}
 
     def reader(self, entry: Entry) -> Reader:

@@ -13,7 +13,7 @@ from ..core.context import Run
 from .files import AccessError, Entry, changed
 from .options import Network
 from .paths import redact
-from .remote import Reader, RemoteStore, finish, gather_in_order, wait
+from .remote import Reader, RemoteStore, finish, gather_in_order
 from .retry import retrying
 
 
@@ -86,13 +86,13 @@ class HttpStore(RemoteStore):
         return await retrying(ask, redact(url), self.network) if sizes else Entry(self, url, redact(url))
 
     def lookup(self, urls: list[str], sizes: bool) -> list[Entry | None]:
-        return wait(gather_in_order(functools.partial(self._entry, url, sizes) for url in urls))
+        return self.traffic.wait(gather_in_order(functools.partial(self._entry, url, sizes) for url in urls))
 
     def _links(self, method: str, url: str) -> list[Entry]:
         async def ask() -> list[str]:
             return await getattr(await self._connected(), method)(url)
 
-        links = wait(retrying(ask, redact(url), self.network))
+        links = self.traffic.wait(retrying(ask, redact(url), self.network))
         # Index pages also link to themselves, sorted in other ways.
         files = {link for link in links if not re.search(r"/(\?[^/]*)?$", link)}
         return [entry for entry in self.lookup(sorted(files), True) if entry]

@@ -10,7 +10,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from fsspec import asyn
@@ -28,21 +27,43 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_AHEAD = 2**17, 2**21, 4
 _LOOKUPS_AT_ONCE = 64
 
 
-def start(work: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+def _start(work: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
     return asyncio.run_coroutine_threadsafe(work, asyn.get_loop())
 
 
-def wait(work: Coroutine[Any, Any, T]) -> T:
-    future = start(work)
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After Ctrl-C.
+class Traffic:
+    """A run's requests, which another thread can abort."""
+
+    def __init__(self, run: Run) -> None:
+        self.open_files = 0
+        self._pending: set[concurrent.futures.Future[Any]] = set()
+        self._aborted = False
+        run.on_abort.append(self._abort)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+        future = _start(work)
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        if self._aborted:
+            future.cancel()
+        return future
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self.start(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C.
+
+    def _abort(self) -> None:
+        self._aborted = True
+        for future in self._pending.copy():
+            future.cancel()
 
 
 def finish(work: Coroutine[Any, Any, None]) -> None:
     """Runs a clean-up. The garbage collector may ask for one on the loop's own thread, or at exit."""
-    future = start(work)
+    future = _start(work)
     if threading.current_thread() is not asyn.iothread[0] and threading.main_thread().is_alive():
         concurrent.futures.wait([future], timeout=2)
 
@@ -91,23 +112,18 @@ class Reader(ABC):
         """Drops any connection that is held between ranges."""
 
 
-@dataclass
-class _OpenFiles:
-    count: int = 0
-
-
 class RemoteStore(Store):
     def __init__(self, run: Run, network: Network) -> None:
         self.network = network
         self.cleanup = run.cleanup
-        self.open_files = run.shared("open remote files", _OpenFiles)
+        self.traffic = run.shared("traffic", lambda: Traffic(run))
         self.wrap_reader: Callable[[Reader], Reader] = lambda reader: reader
 
     @abstractmethod
     def reader(self, entry: Entry) -> Reader: ...
 
     def open(self, entry: Entry) -> File:
-        return _RemoteFile(entry, self.wrap_reader(self.reader(entry)), self.open_files)
+        return _RemoteFile(entry, self.wrap_reader(self.reader(entry)), self.traffic)
 
 
 class _Block(NamedTuple):
@@ -117,10 +133,10 @@ class _Block(NamedTuple):
 
 
 class _RemoteFile(File):
-    def __init__(self, entry: Entry, reader: Reader, open_files: _OpenFiles) -> None:
+    def __init__(self, entry: Entry, reader: Reader, traffic: Traffic) -> None:
         super().__init__(entry)
-        self._reader, self._open_files = reader, open_files
-        open_files.count += 1
+        self._reader, self._traffic = reader, traffic
+        traffic.open_files += 1
         self._head = self._request(0, HEAD_BYTES)
         self._blocks: deque[_Block] = deque()  # Consecutive.
         self._expected: tuple[int, float] = (0, 0)
@@ -138,7 +154,7 @@ class _RemoteFile(File):
         return marks
 
     def _request(self, offset: int, stop: int) -> _Block:
-        return _Block(offset, stop, start(self._reader.fetch(offset, stop)))
+        return _Block(offset, stop, self._traffic.start(self._reader.fetch(offset, stop)))
 
     def expect(self, start: int, stop: int | None) -> None:
         self._expected = (start, float("inf") if stop is None else stop)
@@ -152,7 +168,7 @@ class _RemoteFile(File):
         first, stop = self._expected
         if self._reader.size is not None:
             stop = min(stop, self._reader.size)
-        room = AHEAD_BYTES // (self._open_files.count * _BLOCKS_AHEAD)
+        room = AHEAD_BYTES // (self._traffic.open_files * _BLOCKS_AHEAD)
         size = min(max(room, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         while len(blocks) < _BLOCKS_AHEAD and first <= (start := blocks[-1].stop if blocks else offset) < stop:
             blocks.append(self._request(start, int(min(start + size, stop))))
@@ -175,9 +191,9 @@ class _RemoteFile(File):
 
     def close(self) -> None:
         if not self.closed:
-            self._open_files.count -= 1
+            self._traffic.open_files -= 1
             for block in (self._head, *self._blocks):
                 block.data.cancel()
             self._blocks.clear()
-            start(self._reader.close())
+            _start(self._reader.close())
         super().close()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.errors import DataError, check_callable, check_choice
-from ..core.state import function_name, json_digest
+from ..core.state import digest, function_name
 from . import guard
 from .fast import FastEngine
 
@@ -63,15 +63,12 @@ def _without_surrogates(text: str) -> str:
 
 class Encoder(ABC):
     backend: Backend
+    fingerprint: str
     eos_id: int | None = None
 
     @abstractmethod
     def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
         """Each text's ids, with the tokenizer's special tokens if `special`, followed by `end`."""
-
-    @property
-    @abstractmethod
-    def fingerprint(self) -> str: ...
 
     def adds_at_end(self, token: int) -> bool:
         """Whether the tokenizer's own special tokens close a document with this one."""
@@ -86,10 +83,7 @@ class _CallableEncoder(Encoder):
     def __init__(self, fn: Any) -> None:
         self._fn = fn
         self._batched: bool | None = None
-
-    @property
-    def fingerprint(self) -> str:
-        return function_name(self._fn)
+        self.fingerprint = function_name(fn)
 
     def _call(self, argument: Any) -> Any:
         try:
@@ -128,16 +122,13 @@ class _HuggingFaceEncoder(Encoder):
         self._tokenizer = tokenizer
         self.backend = Backend("huggingface", reason)
         self.eos_id = tokenizer.eos_token_id
-        self._eos_text = tokenizer.eos_token or ""
+        self.fingerprint = _fingerprint(tokenizer)
         bare, full = (_call(tokenizer, ["a"], special)[0] for special in (False, True))
         start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
         self.prefix, self.suffix = full[:start], full[start + len(bare) :]
 
     def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
         return _call(self._tokenizer, texts, special)
-
-    def _vocabulary(self) -> dict[str, int]:
-        return self._tokenizer.get_vocab()
 
     def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
         rows = self._ids([_without_surrogates(text) for text in texts], special)
@@ -146,13 +137,14 @@ class _HuggingFaceEncoder(Encoder):
     def adds_at_end(self, token: int) -> bool:
         return self.suffix[-1:] == [token]
 
-    @cached_property
-    def fingerprint(self) -> str:
-        # Behaviour, not the configuration's text, which changes with library versions.
-        vocabulary = self._vocabulary()
-        ids = self._ids([_FINGERPRINT_TEXT + self._eos_text], True)
-        tokens = sorted((number, ascii(token)) for token, number in vocabulary.items())
-        return f"{len(vocabulary)} tokens, {json_digest([tokens, ids])}"
+
+def _fingerprint(tokenizer: Any) -> str:
+    """Of its behaviour, not its configuration's text, which changes with library versions."""
+    numbers, core = range(len(tokenizer)), getattr(tokenizer, "backend_tokenizer", None)
+    tokens = map(core.id_to_token, numbers) if core else tokenizer.convert_ids_to_tokens(list(numbers))
+    ids = _call(tokenizer, [_FINGERPRINT_TEXT + (tokenizer.eos_token or "")], True)
+    text = "\0".join(map(str, [*tokens, ids]))
+    return f"{len(numbers)} tokens, {digest(text.encode('utf-8', 'surrogatepass'))}"
 
 
 def _call(tokenizer: Any, texts: list[str], special: bool) -> list[list[int]]:
@@ -182,9 +174,6 @@ class _SnapshotEncoder(_HuggingFaceEncoder):
 
     def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
         return [encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=special)]
-
-    def _vocabulary(self) -> dict[str, int]:
-        return self._core.get_vocab()
 
 
 class _FastEncoder(_SnapshotEncoder):

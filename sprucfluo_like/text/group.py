@@ -111,6 +111,10 @@ class Group(Stage):
         self.seq_len, self.stride = _check_lengths(seq_len, stride)
         self.drop_remainder, self.mask_overlap = bool(drop_remainder), bool(mask_overlap)
 
+    @property
+    def row_length(self) -> int:
+        return self.seq_len
+
     def settings(self, run: Run) -> State:
         return {
             "seq_len": self.seq_len,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing"]
+SUITES = ["stream", "mixing", "loader"]
 
 
 def default_corpus():

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -44,15 +43,15 @@ def run_once(fn, *args, cores=1):
 
 
 def race(contenders, rounds=ROUNDS, cores=1):
-    """The median of each figure of each `{name: (function, *arguments)}`."""
+    """The figures of each `{name: (function, *arguments)}` in its fastest round, since noise only slows."""
     runs = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
             runs[name].append(run_once(*call, cores=cores))
-    medians = {name: {key: statistics.median(run[key] for run in runs[name]) for key in runs[name][0]} for name in runs}
-    for name, figures in medians.items():
+    best = {name: min(runs[name], key=lambda run: run["seconds"]) for name in runs}
+    for name, figures in best.items():
         print(f"  {name:34}", "  ".join(f"{key} {_short(value)}" for key, value in figures.items()), flush=True)
-    return medians
+    return best
 
 
 def _short(value):

@@ -1,0 +1,30 @@
+"""The commands, and the way that they report a mistake."""
+
+import sys
+
+import typer
+
+from .hashes import diff_command, hash_command
+from .recipes import UsageError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("hash")(hash_command)
+app.command("diff")(diff_command)
+
+
+@app.callback()
+def _describe() -> None:
+    """Tools for sprucfluo_like's data pipes. Exit status 2 means a mistake in the command or its input."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="sprucfluo")
+    except Exception as error:
+        from ..core.errors import DataError, StateError
+
+        if not isinstance(error, (UsageError, DataError, StateError, OSError, ImportError, ValueError)):
+            raise
+        # File names and records are the user's text, and must not steer the terminal.
+        print("error:", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error)), file=sys.stderr)
+        sys.exit(2)

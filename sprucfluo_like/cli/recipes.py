@@ -1,0 +1,49 @@
+"""Recipes named on the command line."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+
+class UsageError(Exception):
+    """A mistake in the command, to be shown without a traceback."""
+
+
+def is_recipe(name: str) -> bool:
+    return not os.path.exists(name) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", name) is not None
+
+
+def load_recipe(name: str) -> Any:
+    """The object that `file.py:name` or `module:name` names. A function is called for it."""
+    if not is_recipe(name):
+        raise UsageError(f"{name}: not a recipe, which is named as file.py:name or module:name")
+    where, _, attribute = name.rpartition(":")
+    module = _run_file(Path(where)) if where.endswith(".py") else _import(where)
+    if not hasattr(module, attribute):
+        raise UsageError(f"{where} defines no {attribute!r}")
+    recipe = getattr(module, attribute)
+    return recipe() if callable(recipe) else recipe
+
+
+def _run_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"recipe_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UsageError(f"{path}: no such file")
+    sys.path.insert(0, str(path.resolve().parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import(name: str) -> Any:
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"no module named {name!r}") from None

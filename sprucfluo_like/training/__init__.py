@@ -1,0 +1,1 @@
+"""The training loader and what goes with it."""

@@ -1,0 +1,158 @@
+"""A Loader's position, and its saved form."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import orjson
+
+from ..core.context import Timeline
+from ..core.cursor import State
+from ..core.errors import StateError
+from ..core.state import check_format, counts, digest
+from .live import Changes
+from .plan import Plan
+
+FORMAT, VERSION = "sprucfluo_like.loader", 1
+
+
+@dataclass(frozen=True)
+class Position:
+    """The start of a step, and how much of the step has been handed out."""
+
+    timeline: Timeline
+    step: int = 0
+    epoch: int = 0
+    epoch_start: int = 0  # The step at which the epoch began.
+    batches: int = 0
+    handed_out: tuple[int, ...] = ()  # Slots of the step that a run with other batches already took.
+    # By lane: {"source": its cursor's state, "ended": bool, "counts": its tallies}. Absent at the start.
+    lanes: Mapping[int, State] = field(default_factory=dict)
+
+    @property
+    def next_whole_step(self) -> int:
+        return self.step + bool(self.batches or self.handed_out)
+
+    def after_batch(self) -> "Position":
+        return Position(
+            self.timeline, self.step, self.epoch, self.epoch_start, self.batches + 1, self.handed_out, self.lanes
+        )
+
+    def reopened(self) -> "Position":
+        """Lets lanes that have ended try again, since a mix may have a new source for them."""
+        return replace(self, lanes={lane: {**state, "ended": False} for lane, state in self.lanes.items()})
+
+    def new_epoch(self, epoch: int) -> "Position":
+        step = self.next_whole_step
+        lanes = {lane: {"source": None, "ended": False, "counts": dict(counts(s))} for lane, s in self.lanes.items()}
+        return Position(self.timeline, step, epoch, step, lanes=lanes)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    recipe: State
+    plan: Plan
+    position: Position
+    changes: Changes
+
+
+def dump_part(recipe: bytes, plan: Plan, position: Position, changes: Changes) -> str:
+    """One rank's state: a checksum, then JSON."""
+    shared = {
+        "world_size": plan.world_size,
+        "batch_size": plan.batch_size,
+        "lanes": plan.lanes,
+        "timeline": position.timeline.stretches,
+        "step": position.step,
+        "epoch": position.epoch,
+        "epoch_start": position.epoch_start,
+        "batches": position.batches,
+        "handed_out": position.handed_out,
+        "recipe": digest(recipe),
+    }
+    lanes = [(lane, position.lanes.get(lane)) for lane in plan.own_lanes]
+    data = orjson.dumps({"rank": plan.rank, "shared": shared, "weights": changes, "lanes": lanes})
+    return f"{digest(data)} {data.decode()}"
+
+
+def envelope(recipe: bytes, step: int, key: str, parts: Sequence[str]) -> State:
+    """Flat, with text for values.
+
+    torch.distributed.checkpoint flattens a state into keys, loads only the keys that it is shown,
+    and keeps one rank's value for a key that several ranks have. So a whole state has the same keys
+    for any recipe and world size, and a single rank's has a key that no other rank uses.
+    """
+    return {"format": FORMAT, "version": VERSION, "step": step, "recipe": recipe.decode(), key: "\n".join(parts)}
+
+
+def _parts(state: Any) -> list[State]:
+    check_format(state, FORMAT, VERSION)
+    texts = [value for key, value in state.items() if key.startswith("rank")]
+    if not texts or not all(isinstance(text, str) for text in (*texts, state.get("recipe"))):
+        raise StateError("the state is damaged: its ranks or its recipe are missing")
+    parts = []
+    for line in "\n".join(texts).split("\n"):
+        checksum, _, data = line.partition(" ")
+        if digest(data.encode(errors="replace")) != checksum:
+            raise StateError("the state is damaged: a checksum doesn't match")
+        parts.append(orjson.loads(data))
+        shared = parts[-1]["shared"]
+        if (digest(state["recipe"].encode(errors="replace")), state.get("step")) != (shared["recipe"], shared["step"]):
+            raise StateError("the state is damaged: its recipe or its step doesn't match its ranks'")
+    return parts
+
+
+def load(states: Any, rank: int, world_size: int) -> Checkpoint:
+    """Checks and merges a gathered state, a list of every rank's, or this very rank's own."""
+    is_list = isinstance(states, (list, tuple))
+    parts = [part for state in (states if is_list else [states]) for part in _parts(state)]
+    if not parts:
+        raise StateError("the list of states is empty")
+    shared = parts[0]["shared"]
+    for part in parts:
+        for key in (key for key in shared if part["shared"][key] != shared[key]):
+            raise StateError(
+                f"the states are not of one moment of one run: {key} is {shared[key]} "
+                f"on rank {parts[0]['rank']} and {part['shared'][key]} on rank {part['rank']}"
+            )
+    present, saved_size = {part["rank"] for part in parts}, shared["world_size"]
+    if len(present) < saved_size and (is_list or (present, saved_size) != ({rank}, world_size)):
+        missing = sorted(set(range(saved_size)) - present)
+        raise StateError(
+            f"the state of rank {', '.join(map(str, missing[:10]))}{', ...' * (len(missing) > 10)} of {saved_size} "
+            "is missing. Pass a list of every rank's state_dict(), or save gather_state_dict()"
+        )
+    timeline = Timeline(tuple(map(tuple, shared["timeline"])))
+    lanes = {lane: state for part in parts for lane, state in part["lanes"] if state}
+    numbers = (shared[key] for key in ("step", "epoch", "epoch_start", "batches"))
+    # Each rank folds the changes that its own lanes no longer need into step -1.
+    changes = max((part["weights"] for part in parts), key=lambda own: sum(step >= 0 for step, _ in own))
+    return Checkpoint(
+        orjson.loads((states[0] if is_list else states)["recipe"]),
+        Plan(timeline.step_size, shared["lanes"], 0, saved_size, shared["batch_size"]),
+        Position(timeline, *numbers, handed_out=tuple(shared["handed_out"]), lanes=lanes),  # type: ignore[misc]
+        tuple(map(tuple, changes)),
+    )
+
+
+def ended_epoch(before: Position, after: Position) -> Position:
+    """The start of the next epoch, when the step from `before` to `after` is not handed out."""
+    lanes = {}
+    for lane, state in after.lanes.items():
+        tallies, earlier = dict(state["counts"]), before.lanes.get(lane, {}).get("counts", {})
+        tallies["short_step"] = earlier.get("short_step", 0) + tallies["samples"] - earlier.get("samples", 0)
+        tallies.update(samples=earlier.get("samples", 0), tokens=earlier.get("tokens", 0))
+        lanes[lane] = {**state, "counts": tallies}
+    return replace(before, lanes=lanes).new_epoch(before.epoch + 1)
+
+
+def repositioned(position: Position, old: Plan, new: Plan) -> Position:
+    """The same position under another plan."""
+    if (position.batches or position.handed_out) and old.step_size != new.step_size:
+        raise StateError("the global batch size can't change in the middle of a step")
+    if position.batches and (old.world_size, old.batch_size) != (new.world_size, new.batch_size):
+        plans = (replace(old, rank=rank) for rank in range(old.world_size))
+        taken = {slot for plan in plans for batch in plan.batches[: position.batches] for slot in batch}
+        position = replace(position, batches=0, handed_out=tuple(sorted(taken.union(position.handed_out))))
+    lanes = {lane: position.lanes[lane] for lane in new.own_lanes if lane in position.lanes}
+    return replace(position, timeline=position.timeline.resized(position.step, new.step_size), lanes=lanes)

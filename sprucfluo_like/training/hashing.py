@@ -1,0 +1,38 @@
+"""Digests of samples, as proof that two runs saw the same data."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import DataError, check_int
+from ..stages.identity import item_bytes
+from .batch import BatchInfo
+
+
+def hash_sample(sample: Any, key: str) -> str:
+    if isinstance(sample, Mapping):
+        if key not in sample:
+            raise DataError(f"a sample has no {key!r} to hash; its keys are {list(sample)}")
+        sample = sample[key]
+    is_ids = hasattr(sample, "dtype") or (isinstance(sample, (list, tuple)) and all(type(x) is int for x in sample))
+    if is_ids and (np.asarray(sample).dtype.kind in "iu" or not np.size(sample)):
+        return hashlib.sha256(np.asarray(sample).astype("<i8").tobytes()).hexdigest()
+    return hashlib.sha256(item_bytes(sample)).hexdigest()
+
+
+def hash_samples(samples: Iterable[Any], key: str = "input_ids", limit: int | None = None) -> list[str]:
+    """The SHA-256 of each sample's `key`, as little-endian int64; of a text, as UTF-8."""
+    if limit is not None:
+        check_int("limit", limit, 0)
+    elif getattr(samples, "endless", False):
+        raise ValueError("the pipe is endless, so hash_samples needs a limit")
+    return [hash_sample(sample, key) for sample in islice(samples, limit)]
+
+
+def hash_lines(info: BatchInfo, key: str = "input_ids") -> str:
+    """A line "step sample digest" for each sample of a batch: a log that `sprucfluo diff` reads."""
+    digests = hash_samples(info.samples, key)
+    return "".join(f"{info.step} {number} {digest}\n" for number, digest in zip(info.positions, digests, strict=True))

@@ -1,0 +1,319 @@
+"""The training loader: the same steps on any number of ranks."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import orjson
+import torch
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Run, Timeline, logger
+from ..core.cursor import State
+from ..core.errors import DataError, StateError, check_callable, check_int
+from ..core.foreign import as_pipe
+from ..core.process import called_from
+from ..core.samples import POSITIONS, SOURCE
+from ..core.state import check_recipe, digest, json_digest
+from . import checkpoint, counters, live
+from .batch import Batch, BatchInfo
+from .checkpoint import Position
+from .collate import BatchMaker, Collator
+from .plan import Plan, default_lanes
+from .ranks import Ranks
+from .steps import Step, StepStream
+
+MAX_PREFETCH = 8  # A weight change must lie beyond what any loader may have prefetched.
+DEFAULT_LEAD = 16
+
+
+class Loader:
+    """Batches for this rank. Each step holds the same samples on any world size.
+
+    A `for` loop runs to the end of an epoch, and the next loop starts the next epoch. A loop that
+    was left early is continued by the next.
+
+    Args:
+        batch_size: The most samples in a batch on one rank.
+        global_batch_size: Samples in a step, over all ranks; by default `batch_size * world_size`.
+            With both sizes, a step is as many batches as it takes.
+        lanes: Independent runs of the recipe that make up the stream. By default the smallest divisor
+            of the global batch size that is at least the world size, or the checkpoint's number.
+        rank, world_size: By default those of `group`, torch.distributed or the environment.
+        group: The data-parallel process group.
+        prefetch: Steps prepared ahead in a thread, from 0 to 8.
+        drop_last: Ends an epoch at the first step that isn't full, instead of filling batches up.
+        collate_fn: Makes a batch from a list of samples, in place of `sf.Collator`.
+        shift_labels, position_ids, cu_seqlens: As for `sf.Collator`.
+        sources: Records each sample's source in `batch.info.sources`.
+        sync: False spares an endless recipe the ranks' small all-reduce in each step. Then the step's
+            token count is an estimate, and no rank hears of another's failure.
+    """
+
+    def __init__(
+        self,
+        pipe: IterDataPipe,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        lanes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        prefetch: int = 2,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        shift_labels: bool = False,
+        position_ids: bool = False,
+        cu_seqlens: bool = False,
+        sources: bool = False,
+        sync: bool = True,
+    ) -> None:
+        self.pipe = as_pipe(pipe)
+        self._ranks = ranks = Ranks(rank, world_size, group)
+        if batch_size is None and global_batch_size is None:
+            raise ValueError("give batch_size, global_batch_size or both")
+        batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
+        size = (batch_size or 0) * ranks.size if global_batch_size is None else global_batch_size
+        size = check_int("global_batch_size", size, 1)
+        self._size_given, self._lanes_given = global_batch_size is not None, lanes is not None
+        lanes = default_lanes(size, ranks.size) if lanes is None else check_int("lanes", lanes, 1)
+        self._plan = self._checked(Plan(size, lanes, ranks.rank, ranks.size, batch_size))
+        if check_int("prefetch", prefetch, 0) > MAX_PREFETCH:
+            raise ValueError(f"prefetch must be at most {MAX_PREFETCH}, not {prefetch}")
+        if not (sync or self.pipe.endless):
+            raise ValueError("sync=False needs an endless recipe: otherwise ranks must agree on the end")
+        if pin_memory and not torch.cuda.is_available():
+            logger.warning("pin_memory has no effect without a CUDA device")
+        self._prefetch, self._pin = prefetch, pin_memory and torch.cuda.is_available()
+        self._drop_last, self._sync = drop_last, sync and ranks.connected
+        collator = Collator(shift_labels=shift_labels, position_ids=position_ids, cu_seqlens=cu_seqlens)
+        if collate_fn is not None:
+            check_callable("collate_fn", collate_fn)
+            if collator != Collator():
+                raise ValueError("shift_labels, position_ids and cu_seqlens set up the default collate_fn")
+        self._make_batch = BatchMaker(collate_fn, collator, self.pipe.row_length)
+        wanted = {SOURCE: sources, POSITIONS: self._make_batch.collator.wants_positions}
+        self._extras = frozenset(extra for extra, is_wanted in wanted.items() if is_wanted)
+
+        self.info: BatchInfo | None = None  # Of the batch handed out last.
+        self._position = Position(Timeline(((0, 0, size),)))
+        self._changes: live.Changes = ()
+        self._recipe: bytes | None = None  # Once known, every later listing of the files must match it.
+        self._stream: StepStream | None = None
+        self._stop_stream: Callable[[], Any] = bool
+        self._current: Step | None = None
+        self._agreement = 0
+        self._waited = 0.0
+
+    def _checked(self, plan: Plan) -> Plan:
+        if plan.lanes > 1 and False in self.pipe.sharding:
+            raise ValueError(
+                f"nothing shards a source of {self.pipe!r}, so each of {plan.lanes} lanes would repeat it. "
+                "Add .shard_by_rank() to it, or leave out shard_by_rank=False"
+            )
+        return plan
+
+    @property
+    def step(self) -> int:
+        """The number of steps handed out in full, which is also the next one's number."""
+        return self._position.step
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def lanes(self) -> int:
+        return self._plan.lanes
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._plan.step_size
+
+    @property
+    def batches_per_step(self) -> int:
+        return len(self._plan.batches)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each source's weight once all pending changes are in force."""
+        return live.latest_weights(self.pipe, self._changes)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            while self._current is not None or self._begin_step():
+                yield self._hand_out()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Ends threads and closes files, as leaving a loop does. The position is kept."""
+        self._stop_stream()
+        self._stream = None
+
+    def _hand_out(self) -> Any:
+        step, position = self._current, self._position
+        assert step is not None
+        batch, self.info = step.batches[position.batches], step.infos[position.batches]
+        if isinstance(batch, Batch):
+            batch.info = self.info
+        if self.info.ends_step:
+            self._position, self._current = step.after, None
+        else:
+            self._position = position.after_batch()
+        return batch
+
+    def _begin_step(self) -> bool:
+        started = time.perf_counter()
+        try:
+            step, failure = self._running_stream().next(), None
+        except Exception as error:
+            step, failure = Step([], [], 0, 0, False, self._position), error
+        samples, labels, alive = self._agree(step, failure)
+        self._waited += time.perf_counter() - started
+        whole = self._sync or self._plan.world_size == 1
+        expected = range(self._plan.step_size) if whole else self._plan.slots
+        is_short = samples < len(expected) - sum(slot in expected for slot in self._position.handed_out)
+        if (self._drop_last and is_short) or not (samples or alive):
+            self._position = checkpoint.ended_epoch(self._position, step.after)
+            return False
+        scale = 1 if whole else self._plan.step_size / max(len(expected), 1)
+        for info in step.infos:
+            info.step_samples, info.step_tokens = round(samples * scale), round(labels * scale)
+            info.loss_divisor = max(info.step_tokens, 1) / self._plan.world_size
+        self._current = step
+        return True
+
+    def _agree(self, step: Step, failure: Exception | None) -> list[int]:
+        """Sums the step's counts over the ranks. If one has failed, all raise."""
+        own = [step.samples, step.labels, step.alive]
+        if not self._sync:
+            if failure:
+                raise failure
+            return own
+        mark = self._agreement + self.step
+        *totals, failures, marks = self._ranks.sum([*own, failure is not None, mark])
+        if failures:
+            messages = self._ranks.gather(f"{type(failure).__name__}: {failure}" if failure else "")
+            rank = next(rank for rank, message in enumerate(messages) if message)
+            raise failure or DataError(f"rank {rank} failed at step {self.step}: {messages[rank]}")
+        if marks != mark * self._ranks.size:
+            raise StateError(f"at step {self.step}, the ranks differ in their recipe, files, step, sizes or weights")
+        return totals
+
+    def _running_stream(self) -> StepStream:
+        if self._stream is None or self._stream.inherited:
+            run = Run(self._extras)
+            try:
+                recipe = self.pipe.recipe(run)
+                if self._recipe is not None:
+                    check_recipe(orjson.loads(self._recipe), recipe, " (it changed while the loader was in use)")
+                self._start(run, recipe, self._plan, self._position, self._changes)
+            except BaseException:
+                run.close()
+                raise
+        assert self._stream is not None
+        return self._stream
+
+    def _start(self, run: Run, recipe: State, plan: Plan, position: Position, changes: live.Changes) -> None:
+        """Opens the lanes, and changes the loader only if that works."""
+        run.timeline = position.timeline
+        stream = StepStream(self.pipe, run, plan, position, self._make_batch, self._prefetch, self._pin)
+        self.close()
+        self._stream, self._stop_stream = stream, weakref.finalize(self, stream.close)
+        self._recipe, self._plan, self._position = orjson.dumps(recipe, option=orjson.OPT_SORT_KEYS), plan, position
+        self._set_changes(changes)
+
+    def _set_changes(self, changes: live.Changes) -> None:
+        self._changes = changes
+        if self._stream is not None:
+            self._stream.run.weight_changes = live.by_position(changes, self._position.timeline)
+        shape = [self.global_batch_size, self.lanes, self.batches_per_step, self.epoch]
+        self._agreement = int(json_digest([digest(self._recipe or b""), self.weights, shape])[:10], 16)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Moves to the start of an epoch, unless the loader is in that epoch already, as after a resume."""
+        if check_int("epoch", epoch, 0) != self.epoch:
+            self.close()
+            self._position, self._current = self._position.new_epoch(epoch), None
+
+    def set_weights(self, weights: Mapping[str, float], at_step: int | None = None) -> int:
+        """Changes the named sources' weights from `at_step` on, and returns that step.
+
+        Call it alike on every rank. The step is 16 on by default, and must be at least 8 on.
+        A source inside a nested mix is named as "outer/inner".
+        """
+        position = self._position
+        next_step = position.next_whole_step
+        at_step = next_step + DEFAULT_LEAD if at_step is None else check_int("at_step", at_step)
+        if at_step < next_step + MAX_PREFETCH:
+            raise ValueError(f"step {at_step} may be prefetched already; the earliest is {next_step + MAX_PREFETCH}")
+        held = (clock for lane in position.lanes.values() for clock in live.held_clocks(lane))
+        oldest = min(map(position.timeline.step, held), default=position.step)
+        self._set_changes(live.pruned(live.with_change(self.pipe, self._changes, at_step, weights), oldest))
+        return at_step
+
+    def _part(self) -> str:
+        if self._recipe is None:
+            self._running_stream()
+        assert self._recipe is not None
+        return checkpoint.dump_part(self._recipe, self._plan, self._position, self._changes)
+
+    def state_dict(self) -> State:
+        """This rank's position after the batches handed out, as plain JSON data.
+
+        Under torch.distributed.checkpoint, which calls this on all ranks, it is `gather_state_dict()`.
+        """
+        ranks = self._ranks
+        if ranks.connected and called_from("torch.distributed.checkpoint"):
+            return self.gather_state_dict()
+        part, key = self._part(), "ranks" if ranks.size == 1 else f"rank {ranks.rank} of {ranks.size}"
+        return checkpoint.envelope(self._recipe or b"", self.step, key, [part])
+
+    def gather_state_dict(self) -> State:
+        """All ranks' states as one, which resumes on any world size. Every rank must call it, and gets it."""
+        parts = self._ranks.gather(self._part())
+        return checkpoint.envelope(self._recipe or b"", self.step, "ranks", parts)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True) -> None:
+        """Resumes from a gathered state, a list of every rank's, or this rank's own.
+
+        With `strict=False` the global batch size and the weights may differ, and sources may be added.
+        A state that doesn't fit raises StateError, and the loader stays as it was.
+        """
+        saved = checkpoint.load(state, self._ranks.rank, self._ranks.size)
+        old, plan = saved.plan, replace(self._plan, lanes=saved.plan.lanes)
+        if self._lanes_given and self.lanes != old.lanes:
+            raise StateError(f"lanes was {old.lanes} and is {self.lanes}; a stream keeps its lanes")
+        if not self._size_given and plan.batch_size == old.batch_size:
+            plan = replace(plan, step_size=old.step_size)
+        if strict and plan.step_size != old.step_size:
+            raise StateError(f"global_batch_size was {old.step_size} and is {plan.step_size}; strict=False allows that")
+        position, changes = checkpoint.repositioned(saved.position, old, self._checked(plan)), saved.changes
+        run = Run(self._extras)
+        try:
+            recipe = self.pipe.recipe(run)
+            if not strict:
+                changes = live.adopt_mixes(saved.recipe, recipe, self.pipe, changes, position.next_whole_step)
+            check_recipe(saved.recipe, recipe, " (strict=False allows other weights and added sources)" * strict)
+            self._start(run, recipe, plan, position if changes == saved.changes else position.reopened(), changes)
+        except BaseException:
+            run.close()
+            raise
+        self._current = self.info = None
+        if not self._size_given and self.batches_per_step > 1:
+            logger.warning("keeping the global batch size of %d: step the optimizer on info.ends_step", plan.step_size)
+
+    def counters(self, gather: bool = False) -> dict[str, Any]:
+        """Samples, tokens and epochs by source, what was left out, and this rank's wait for data.
+
+        They cover this rank's lanes, or with `gather` (which every rank must then call) all lanes.
+        """
+        lanes = [self._position.lanes.get(lane) for lane in self._plan.own_lanes if self._plan.leads(lane)]
+        if gather:
+            lanes = [lane for text in self._ranks.gather(orjson.dumps(lanes).decode()) for lane in orjson.loads(text)]
+        return {**counters.report(lanes), "wait_seconds": self._waited}

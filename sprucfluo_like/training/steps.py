@@ -1,0 +1,185 @@
+"""Running one rank's lanes, a step at a time, ahead of the training loop."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data._utils.pin_memory import pin_memory
+from torchdata.nodes import BaseNode, PinMemory, Prefetcher
+
+from ..core.context import Context, Run
+from ..core.cursor import State
+from ..core.pipe import Pipe
+from ..core.process import Forks
+from ..core.samples import SOURCE, token_count
+from .batch import BatchInfo
+from .checkpoint import Position
+from .collate import BatchMaker
+from .plan import Plan
+
+_HOLE: Any = object()
+
+
+@dataclass
+class Step:
+    batches: list[Any]
+    infos: list[BatchInfo]
+    samples: int  # This rank's.
+    labels: int
+    alive: bool  # Whether a later step may hold samples.
+    after: Position
+
+    def pin_memory(self) -> "Step":
+        self.batches = [pin_memory(batch) for batch in self.batches]
+        return self
+
+
+class _Lane:
+    def __init__(self, pipe: Pipe, context: Context, state: State | None) -> None:
+        self.clock = context.clock
+        self.ended = state["ended"] if state else False
+        self._counts = state["counts"] if state else {}
+        self.samples, self.tokens = self._counts.get("samples", 0), self._counts.get("tokens", 0)
+        self.cursor = pipe.open(context, state["source"] if state else None)
+
+    def state(self) -> State:
+        counts = {**self._counts, "samples": self.samples, "tokens": self.tokens}
+        return {"source": self.cursor.state(), "ended": self.ended, "counts": counts}
+
+
+class _Steps(BaseNode[Step | BaseException]):
+    """Errors come as items, since the prefetcher would rewrite their messages."""
+
+    def __init__(self, pipe: Pipe, run: Run, plan: Plan, position: Position, make_batch: BatchMaker) -> None:
+        super().__init__()
+        self._run, self._plan, self._position, self._make_batch = run, plan, position, make_batch
+        self._has_rows, self._endless = pipe.row_length is not None, pipe.endless
+        self._lanes: dict[int, _Lane] = {}
+        self._busy, self._stopped = threading.Lock(), False
+        try:
+            for number in plan.own_lanes:
+                context = Context(number, plan.lanes, epochs=(position.epoch,), run=run)
+                self._lanes[number] = _Lane(pipe, context, position.lanes.get(number))
+        except BaseException:
+            self.close()
+            raise
+
+    def get_state(self) -> State:
+        return {}  # Each step carries the position after it.
+
+    def next(self) -> Step | BaseException:
+        try:
+            with self._busy:
+                if self._stopped:
+                    raise StopIteration
+                try:
+                    return self._step()
+                except BaseException as error:
+                    self._stopped = True
+                    return error
+        finally:
+            if self._stopped:
+                self.close()
+
+    def _pull(self) -> tuple[list[Any], list[int]]:
+        """What stands in this rank's slots, and each one's number in the step."""
+        plan, position = self._plan, self._position
+        clock = position.timeline.position(position.step)
+        in_epoch = clock - position.timeline.position(position.epoch_start)
+        items, numbers = [], []
+        for bundle in plan.bundles:
+            for number in range((bundle - in_epoch) % plan.bundle_count, plan.step_size, plan.bundle_count):
+                lane = self._lanes[(in_epoch + number) % plan.lanes]
+                lane.clock.position = clock + number
+                item = _HOLE if lane.ended or self._stopped else next(lane.cursor, _HOLE)
+                if item is _HOLE:
+                    lane.ended = True
+                else:
+                    lane.samples += 1
+                    lane.tokens += token_count(item) or 0
+                items.append(item)
+                numbers.append(number)
+        first = plan.slots.start - plan.bundles.start * plan.bundle_size
+        return items[first : first + len(plan.slots)], numbers[first : first + len(plan.slots)]
+
+    def _step(self) -> Step:
+        plan, position = self._plan, self._position
+        items, numbers = self._pull()
+        for slot in position.handed_out:
+            if slot in plan.slots:
+                items[slot - plan.slots.start] = _HOLE
+        lanes = {number: lane.state() for number, lane in self._lanes.items()}
+        self._position = Position(
+            position.timeline, position.step + 1, position.epoch, position.epoch_start, lanes=lanes
+        )
+        step = Step([], [], 0, 0, self._endless or not all(lane.ended for lane in self._lanes.values()), self._position)
+        for index, slots in enumerate(plan.batches):
+            filled = [slot - plan.slots.start for slot in slots if items[slot - plan.slots.start] is not _HOLE]
+            samples = [items[i] for i in filled]
+            sources = [_take_source(sample) for sample in samples] if SOURCE in self._run.extras else None
+            batch, labels = self._make_batch(samples, len(slots) or 1, not samples and self._expects_tokens())
+            last = index == len(plan.batches) - 1
+            step.batches.append(batch)
+            step.infos.append(
+                BatchInfo(position.step, position.epoch, index, last, samples, [numbers[i] for i in filled], sources)
+            )
+            step.samples += len(samples)
+            step.labels += labels
+        return step
+
+    def _expects_tokens(self) -> bool:
+        used = [lane for lane in self._lanes.values() if lane.samples]
+        return any(lane.tokens for lane in used) if used else self._has_rows
+
+    def close(self) -> None:
+        """If a thread is in the middle of a step, it is hurried, and closes the lanes itself."""
+        self._stopped = True
+        if not self._busy.acquire(blocking=False):
+            for abort in self._run.on_abort:
+                abort()
+            return
+        try:
+            while self._lanes:
+                self._lanes.popitem()[1].cursor.close()
+            self._run.close()
+        finally:
+            self._busy.release()
+
+
+def _take_source(sample: Any) -> str | None:
+    return sample.pop(SOURCE, None) if hasattr(sample, "keys") and SOURCE in sample else None
+
+
+class StepStream:
+    """Opens the lanes at once. Its threads start with the first step that is asked for."""
+
+    def __init__(
+        self, pipe: Pipe, run: Run, plan: Plan, position: Position, make_batch: BatchMaker, prefetch: int, pin: bool
+    ) -> None:
+        self.run, self._forks = run, Forks.count
+        self._steps = _Steps(pipe, run, plan, position, make_batch)
+        self._pin_here = pin and not prefetch
+        self._nodes: list[Any] = [self._steps]
+        if prefetch - pin > 0:  # The pinning thread holds a step of its own.
+            self._nodes.append(Prefetcher(self._nodes[-1], prefetch - pin, snapshot_frequency=0))
+        if pin and prefetch:
+            self._nodes.append(PinMemory(self._nodes[-1], "cuda", snapshot_frequency=0))
+
+    @property
+    def inherited(self) -> bool:
+        return self._forks != Forks.count
+
+    def next(self) -> Step:
+        step = next(self._nodes[-1])
+        if isinstance(step, BaseException):
+            raise step
+        return step.pin_memory() if self._pin_here else step
+
+    def close(self) -> None:
+        if self.inherited:
+            Forks.inherited.append(self)
+            return
+        self._steps.close()
+        for node in self._nodes[1:]:
+            if node._it is not None:  # torchdata 0.11 has no public way to end a node's thread.
+                node._it._shutdown()

@@ -1,0 +1,123 @@
+"""A held-out set that gives the same loss on any world size."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.errors import DataError, check_int
+from ..core.foreign import as_pipe
+from ..core.iterator import PipeIterator
+from ..core.samples import IGNORED, POSITIONS, SOURCE
+from .batch import Batch, BatchInfo
+from .collate import Collator
+from .ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # The mean over all labels.
+    by_source: dict[str, float]
+    tokens: int
+
+
+def read_whole(pipe: IterDataPipe, extras: frozenset[str] = frozenset()) -> Iterator[Any]:
+    """As a single lane, so that rows are cut and counted alike on any world size."""
+    pipe = as_pipe(pipe)
+    if pipe.endless:
+        raise ValueError(f"{pipe!r} is endless; bound it with .take(n)")
+    with closing(PipeIterator(pipe, Context(run=Run(extras)))) as samples:
+        yield from samples
+
+
+class ValidationSet:
+    """Reads a pipe, or `{name: pipe}`, once, and keeps this rank's part of the batches.
+
+    A sample's source is its pipe's name, its source in a mix, or its field `source_key`.
+    """
+
+    def __init__(
+        self,
+        pipes: IterDataPipe | Mapping[str, IterDataPipe],
+        batch_size: int,
+        *,
+        source_key: str | None = None,
+        position_ids: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+    ) -> None:
+        named = pipes if isinstance(pipes, Mapping) else {"": pipes}
+        self._pipes = {name: as_pipe(pipe) for name, pipe in named.items()}
+        self._batch_size, self._source_key = check_int("batch_size", batch_size, 1), source_key
+        self._collator, self._ranks = Collator(position_ids=position_ids), Ranks(rank, world_size, group)
+        self._batches: list[Batch] | None = None
+
+    def _read(self) -> list[Batch]:
+        extras = frozenset([SOURCE, POSITIONS] if self._collator.wants_positions else [SOURCE])
+        size, ranks, total = self._batch_size, self._ranks, 0
+        own: list[tuple[Any, ...]] = []
+        for name, pipe in self._pipes.items():
+            before = total
+            for sample in read_whole(pipe, extras):
+                if not isinstance(sample, Mapping) or (self._source_key or "input_ids") not in sample:
+                    raise DataError(f"validation samples need {self._source_key or 'input_ids'!r}: {sample!r:.80}")
+                # Whole batches are dealt, so each has the same rows whatever the world size.
+                if total // size % ranks.size == ranks.rank:
+                    own.append((total, sample, name or sample.get(self._source_key or SOURCE)))
+                total += 1
+            if total == before:
+                raise DataError(f"the validation pipe {name or pipe!r} yields nothing")
+        batches, count = [], -(-total // (size * ranks.size))  # The same on all ranks, as a sharded model needs.
+        for index in range(count):
+            part = own[index * size : (index + 1) * size]
+            numbers, samples, sources = ([entry[column] for entry in part] for column in range(3))
+            batches.append(self._collator.collate(samples, len(part) or 1, 2))
+            batches[-1].info = BatchInfo(0, 0, index, index == count - 1, samples, numbers, sources, total)
+        return batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._batches is None:
+            self._batches = self._read()
+        return iter(self._batches)
+
+    @torch.no_grad()
+    def evaluate(self, model: torch.nn.Module) -> Evaluation:
+        """The loss of a causal model that returns logits. Every rank must call it, and gets the same result."""
+        device, modes = next(model.parameters()).device, {module: module.training for module in model.modules()}
+        rows: list[tuple[str | None, float, int]] = []
+        model.eval()
+        try:
+            for batch in self:
+                inputs = batch.to(device)
+                labels = inputs.pop("labels")[:, 1:]
+                if POSITIONS in inputs and hasattr(getattr(model, "module", model), "config"):
+                    inputs["use_cache"] = False  # With a cache, transformers lets documents see each other.
+                output = model(**inputs)
+                logits = getattr(output, "logits", output)[:, :-1]
+                for source, scores, targets in zip(batch.info.sources or (), logits, labels, strict=False):
+                    loss = torch.nn.functional.cross_entropy(scores.float(), targets, reduction="sum")
+                    rows.append((source, loss.item(), int((targets != IGNORED).sum())))
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        return _summed([row for text in self._ranks.gather(json.dumps(rows)) for row in json.loads(text)])
+
+
+def _summed(rows: list[Any]) -> Evaluation:
+    def mean(part: list[Any]) -> float:
+        tokens = sum(row[2] for row in part)
+        return math.fsum(row[1] for row in part) / tokens if tokens else math.nan  # Exact, so in any order.
+
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[0]].append(row)
+    by_source = {name: mean(groups[name]) for name in sorted(name for name in groups if name is not None)}
+    return Evaluation(mean(rows), by_source, sum(row[2] for row in rows))
