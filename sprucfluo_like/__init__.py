@@ -11,8 +11,11 @@ from .core.cursor import Cursor
 from .core.errors import DataError, StateError
 from .core.pipe import Pipe
 from .core.stage import Stage, then
-from .corpus import load_corpus, load_records
+from .corpus import load_corpus, load_lambada, load_openwebtext, load_records, load_wikitext
+from .formats.registry import register_format
+from .hf_datasets import load_hf
 from .stages.batch import batch
+from .stages.cache import cache
 from .stages.cycle import cycle
 from .stages.iterable import from_iterable
 from .stages.map import filter as filter
@@ -59,6 +62,7 @@ __all__ = [
     "ValidationSet",
     "accelerate_loader",
     "batch",
+    "cache",
     "concatenate_and_group_texts",
     "corpus",
     "cycle",
@@ -72,8 +76,13 @@ __all__ = [
     "hash_samples",
     "load_corpus",
     "load_from_fsspec_fancy",
+    "load_hf",
+    "load_lambada",
+    "load_openwebtext",
     "load_records",
+    "load_wikitext",
     "mix",
+    "register_format",
     "seeded_shuffle",
     "shard_by_rank",
     "shuffle",

@@ -1,20 +1,14 @@
 """Paths in, documents out."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .core.errors import check_choice
 from .core.pipe import Pipe
-from .formats import registry
-from .formats.base import ReadOptions
-from .formats.source import FileSource
-from .storage.decompress import MAGIC
-from .storage.listing import Locations
-from .storage.options import Limits, Network
-from .storage.paths import Paths, expand_braces
+from .named_corpora import load_lambada, load_openwebtext, load_wikitext
+from .sources import file_source
+from .storage.paths import Paths
 
-__all__ = ["load_corpus", "load_records"]
+__all__ = ["load_corpus", "load_lambada", "load_openwebtext", "load_records", "load_wikitext"]
 
 
 def load_corpus(
@@ -31,7 +25,14 @@ def load_corpus(
     """
     if not isinstance(json_text_key, str) or not json_text_key:
         raise TypeError(f"json_text_key must be the name of a field, not {json_text_key!r}")
-    return _load(paths, shard_by_rank, extra_fsspec_args, expand_globs, text_key=json_text_key, **options)
+    return file_source(
+        paths,
+        shard_by_rank,
+        extra_fsspec_args=extra_fsspec_args,
+        expand_globs=expand_globs,
+        text_key=json_text_key,
+        **options,
+    )
 
 
 def load_records(
@@ -61,41 +62,14 @@ def load_records(
         max_errors: How many of those a lane may skip in one pass.
         format: The format's name, where content and suffix don't tell.
         encoding: For text that is not UTF-8 and has no byte-order mark.
+        members: A glob for the files to take from archives and folders.
+        cache_dir: Keeps remote files on disk, up to `cache_size` bytes, for all ranks of a machine.
         limits: An `sf.Limits`.
         network: An `sf.Network`: timeouts and retries.
     """
     if isinstance(columns, str):
         raise TypeError(f"columns is a list of names, such as [{columns!r}]")
     kept = None if columns is None else tuple(columns)
-    return _load(paths, shard_by_rank, extra_fsspec_args, expand_globs, columns=kept, **options)
-
-
-def _load(
-    paths: Paths,
-    shard_by_rank: bool,
-    fsspec_args: Mapping[str, Any] | None,
-    expand_globs: bool | None,
-    *,
-    text_key: str | None = None,
-    columns: tuple[str, ...] | None = None,
-    format: str | None = None,
-    encoding: str | None = None,
-    limits: Limits = Limits(),
-    network: Network = Network(),
-    **source_options: Any,
-) -> Pipe:
-    if not (isinstance(limits, Limits) and isinstance(network, Network)):
-        raise TypeError("limits must be an sf.Limits, and network an sf.Network")
-    fsspec_args = dict(fsspec_args or {})
-    compression = fsspec_args.pop("compression", "infer")
-    options = ReadOptions(
-        format=format,
-        encoding=encoding and codecs.lookup(encoding).name,
-        compression=compression and check_choice("compression", compression, ["infer", *MAGIC]),
-        compression_opts=dict(fsspec_args.pop("compression_opts", None) or {}),
-        limits=limits,
-        text_key=text_key,
-        columns=columns,
+    return file_source(
+        paths, shard_by_rank, extra_fsspec_args=extra_fsspec_args, expand_globs=expand_globs, columns=kept, **options
     )
-    locations = Locations(tuple(expand_braces(paths, limits.paths)), fsspec_args, expand_globs, network)
-    return FileSource(locations, options, registry.read, shard_by_rank=shard_by_rank, **source_options)

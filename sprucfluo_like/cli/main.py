@@ -4,12 +4,15 @@ import sys
 
 import typer
 
+from . import caches
 from .hashes import diff_command, hash_command
+from .output import printable
 from .recipes import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("hash")(hash_command)
 app.command("diff")(diff_command)
+app.add_typer(caches.app, name="cache")
 
 
 @app.callback()
@@ -25,6 +28,5 @@ def main(arguments: list[str] | None = None) -> None:
 
         if not isinstance(error, (UsageError, DataError, StateError, OSError, ImportError, ValueError)):
             raise
-        # File names and records are the user's text, and must not steer the terminal.
-        print("error:", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error)), file=sys.stderr)
+        print("error:", printable(str(error)), file=sys.stderr)
         sys.exit(2)

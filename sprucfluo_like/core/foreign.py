@@ -72,6 +72,7 @@ class Foreign(Pipe):
 
     stage = "foreign"
     passes_clock = False
+    runs_user_code = reads_epoch = True
 
     def __init__(self, pipe: IterDataPipe) -> None:
         self.pipe = pipe

@@ -24,6 +24,10 @@ class Pipe(IterDataPipe):
     own_methods: ClassVar[dict[str, Callable[..., Any]]] = {}
     # False where lanes or a replay would see upstream items under different clocks.
     passes_clock: ClassVar[bool] = True
+    # What a cache must know of a stage: whether its settings can't vouch for its output, and
+    # whether the output differs from epoch to epoch.
+    runs_user_code = False
+    reads_epoch = False
 
     if TYPE_CHECKING:  # Assigned below the class.
 
@@ -35,6 +39,10 @@ class Pipe(IterDataPipe):
     def settings(self, run: Run) -> State:
         """All that decides this stage's output, as JSON data. Never a credential or a location."""
         return {}
+
+    def contents(self, run: Run) -> Any:
+        """More JSON data for a cache's key: what shows a change, but would be too strict to bar a resume."""
+        return None
 
     @property
     def inputs(self) -> Mapping[str, "Pipe"]:

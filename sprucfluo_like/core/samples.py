@@ -1,7 +1,10 @@
 """The conventions of a tokenized sample, which stages on several levels must agree on."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 IGNORED = -100  # The label that torch's cross-entropy leaves out.
 
@@ -15,3 +18,18 @@ def token_count(item: Any) -> int | None:
     data = getattr(item, "data", item)  # A BatchEncoding's own lookups are several times slower.
     ids = data.get("input_ids") if type(data) is dict or isinstance(data, Mapping) else None
     return None if ids is None else len(ids)
+
+
+@functools.cache
+def sample_maker() -> Callable[[dict[str, np.ndarray]], Any]:
+    """A function that wraps a dict as a BatchEncoding, in a fifth of its constructor's time."""
+    from transformers import BatchEncoding
+
+    attributes = vars(BatchEncoding())
+
+    def make(data: dict[str, np.ndarray]) -> Any:
+        sample = object.__new__(BatchEncoding)
+        sample.__dict__ = {**attributes, "data": data}
+        return sample
+
+    return make

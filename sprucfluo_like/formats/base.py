@@ -1,6 +1,7 @@
 """What a format's reader is given, and what it gives back."""
 
-from collections.abc import Callable, Iterator, Sequence
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +9,14 @@ from ..storage.content import Content
 from ..storage.decompress import BadData
 from ..storage.options import Limits
 from .layout import Piece
+
+NOTHING: Any = object()  # What `convert` returns for a record that holds nothing to yield.
+
+
+class UserFormat(NamedTuple):
+    name: str
+    reader: Callable[[Any], Iterable[Any]]
+    suffixes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,12 @@ class ReadOptions:
     limits: Limits = Limits()
     text_key: str | None = None  # Set where only the text is wanted.
     columns: tuple[str, ...] | None = None
+    members: str | None = None  # A glob for the files inside archives.
+    # Carried by the pipe, since a spawned worker has registered nothing.
+    user_formats: tuple[UserFormat, ...] = ()
+    # (record, where) to an item, in place of picking fields. `where()` names the file and the place.
+    convert: Callable[[Any, Callable[[], str]], Any] | None = None
+    variant: str | None = None  # For the fingerprint: what a special reader or `convert` does.
 
 
 class Chunk(NamedTuple):
@@ -42,6 +57,10 @@ class Request:
         self._piece, self._resume_at = piece, resume_at
         self.is_cut = False
 
+    def is_worth_cutting(self, units: int) -> bool:
+        """Whether whole units would give the lanes that share the file near-equal parts."""
+        return self._piece.is_whole or units * min(self._piece.share, self._piece.whole) >= 8 * self._piece.whole
+
     def span(self, units: int) -> tuple[int, int]:
         self.is_cut = True
         start, stop = self._piece.span(units)
@@ -61,6 +80,20 @@ class BadPlace(BadData):
 
 def too_large(limits: Limits) -> str:
     return f"the record is larger than {limits.record_bytes:,} bytes; raise it with sf.Limits(record_bytes=...)"
+
+
+def read_all(chunks: Iterator[bytes], request: Request) -> bytes:
+    data = io.BytesIO()
+    for chunk in chunks:
+        if data.tell() + len(chunk) > request.options.limits.record_bytes:
+            raise BadData(too_large(request.options.limits))
+        data.write(chunk)
+    return data.getvalue()
+
+
+def random_access(content: Content, request: Request) -> Any:
+    """A file that can seek. One that is compressed or inside an archive has to be held in memory."""
+    return content.file or io.BytesIO(read_all(content.chunks, request))
 
 
 def numbered(word: str, first: int) -> Callable[[int], str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..storage.decompress import BadData
 from .base import ReadOptions
+from .text import decode_text
 
 _JSON_NAMES = {type(None): "null", bool: "a boolean", int: "a number", float: "a number", str: "a string"}
 
@@ -39,7 +40,9 @@ def extractor(options: ReadOptions) -> Callable[[Any], Any]:
 
     def text(record: Any) -> str:
         value = record.get(key) if type(record) is dict else None
-        if type(value) is not str and not isinstance(value := field(record, key), str):
+        if type(value) is not str and isinstance(value := field(record, key), bytes):
+            value = decode_text(value)  # Older Parquet writers mark strings as binary.
+        if not isinstance(value, str):
             raise BadData(f"{key!r} is {_kind(value)}, not a string")
         return value
 

@@ -1,6 +1,7 @@
 """Reading one lane's piece of one file, from any position."""
 
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
 from ..core.cursor import State
@@ -8,14 +9,18 @@ from ..core.errors import DataError, StateError
 from ..storage.content import Content
 from ..storage.decompress import BadData, split_suffix
 from ..storage.files import Entry
-from .base import BadPlace, Chunk, Reader, ReadOptions, Request
+from .base import NOTHING, BadPlace, Chunk, Reader, ReadOptions, Request
 from .fields import extractor
 from .layout import Piece
 
 WASTE_WARNING = 8  # Times that a file is read over, by the lanes that share it.
 
-# Told what would be lost ("bad_records" or "bad_files") and why. It raises, or reading goes on.
-OnDamage = Callable[[str, DataError], None]
+# Told what would be lost ("bad_records", "bad_files" or "empty_records") and the error, if it is one.
+OnDamage = Callable[[str, DataError | None], None]
+
+
+def _where(location: str, chunk: Chunk, index: int) -> str:
+    return f"{location}, {chunk.place(index)}"
 
 
 class PieceReader:
@@ -46,7 +51,7 @@ class PieceReader:
         request = Request(self._options, piece, self._unit)
         unit, to_skip, before = self._unit, self._passed, 0  # `before` counts from the unit to the chunk in hand.
         own: Iterator[int] | None = None
-        wanted = -1
+        wanted, convert = -1, self._options.convert
         chunks = self._chunks(request)
         try:
             for chunk in chunks:
@@ -72,11 +77,17 @@ class PieceReader:
                 for index in indices:
                     self._unit, self._passed = unit, before + index + 1
                     try:
-                        item = extract(decode(raw[index]))
+                        if convert is None:
+                            item = extract(decode(raw[index]))
+                        else:
+                            item = convert(decode(raw[index]), partial(_where, location, chunk, index))
                     except BadData as error:
-                        on_damage("bad_records", DataError(f"{location}, {chunk.place(index)}: {error}"))
+                        on_damage("bad_records", DataError(f"{_where(location, chunk, index)}: {error}"))
                     else:
-                        yield item
+                        if item is NOTHING:
+                            on_damage("empty_records", None)
+                        else:
+                            yield item
                 before += len(raw)
         except BadData as error:
             place = f", {error.place}" if isinstance(error, BadPlace) else ""

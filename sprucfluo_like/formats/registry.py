@@ -1,13 +1,93 @@
-"""The formats by name, and telling which one a file is in."""
+"""The formats by name, users' own among them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, BinaryIO
 
+from ..core.errors import check_callable
 from ..storage.content import Content
-from .base import Chunk, Request
+from ..storage.decompress import BadData
+from ..storage.paths import matches
+from . import detect
+from .archives import read_tar, read_zip
+from .base import BadPlace, Chunk, Reader, Request, UserFormat, numbered, unchanged
+from .columnar import read_arrow, read_parquet
+from .delimited import read_delimited
 from .encoding import to_utf8
+from .json_array import read_json
 from .jsonl import read_jsonl
+from .text import read_paragraphs, read_text, read_text_lines
+
+_READERS: dict[str, Reader] = {
+    "jsonl": read_jsonl,
+    "json": read_json,
+    "csv": partial(read_delimited, delimiter=","),
+    "tsv": partial(read_delimited, delimiter="\t"),
+    "unquoted-tsv": partial(read_delimited, delimiter="\t", quoted=False),
+    "text": read_text,
+    "lines": read_text_lines,
+    "paragraphs": read_paragraphs,
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+}
+_ARCHIVES = ("tar", "webdataset", "zip")
+BUILT_IN = (*_READERS, *_ARCHIVES)
+
+user_formats: dict[str, UserFormat] = {}
 
 
-def read(content: Content, request: Request) -> Iterator[Chunk]:
-    to_utf8(content, request.options.encoding)
-    return read_jsonl(content, request)
+def register_format(name: str, reader: Callable[[BinaryIO], Iterable[Any]], suffixes: Sequence[str] = ()) -> None:
+    """Adds a format for pipes that are built from now on.
+
+    `reader` gets a file's decompressed content as a stream, and yields dicts or strings. Sharding,
+    resuming and `on_error` come with it. It is used for `format=name`, and for the `suffixes`.
+    """
+    check_callable("reader", reader)
+    if name in BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in format")
+    suffixes = [suffixes] if isinstance(suffixes, str) else suffixes
+    user_formats[name] = UserFormat(name, reader, tuple("." + suffix.lstrip(".").lower() for suffix in suffixes))
+
+
+def _read_user_format(kind: UserFormat, content: Content, request: Request) -> Iterator[Chunk]:
+    key, number = request.options.text_key or "text", 1
+    try:
+        for record in kind.reader(content.stream()):
+            yield Chunk([{key: record} if isinstance(record, str) else record], unchanged, numbered("record", number))
+            number += 1
+        for _ in content.chunks:  # A checksum comes at the very end.
+            pass
+    except Exception as error:
+        cause = str(error) if isinstance(error, BadData) else f"the {kind.name} reader raised {error!r}"
+        raise BadPlace(f"record {number}", cause) from None
+
+
+def read(content: Content, request: Request, leaf: Reader | None = None) -> Iterator[Chunk]:
+    """Reads any format. `format=`, or `leaf`, applies to the files inside archives too."""
+    options, is_member = request.options, request.depth > 0
+    name = None if is_member and options.format in _ARCHIVES else options.format
+    # A text inside an archive is a document, whatever it looks like.
+    is_document = is_member and detect.claimed_format(content) == "text"
+    for kind in options.user_formats:
+        if name is None and content.name.lower().endswith(kind.suffixes):
+            return _read_user_format(kind, content, request)
+    found = None if is_document else detect.binary_format(content)
+    if not is_document:
+        detect.refuse_impostors(
+            content, may_be_markup=name in ("text", "lines", "paragraphs") or name not in (None, *BUILT_IN)
+        )
+    own = next((kind for kind in options.user_formats if kind.name == name), None)
+    is_archive = found in _ARCHIVES and not (own and detect.claimed_format(content) not in _ARCHIVES)
+    name = found if is_archive else name or found
+    if name not in _ARCHIVES and is_member and not matches(content.name, options.members and options.members + "*"):
+        return iter(())
+    if own and not is_archive:
+        return _read_user_format(own, content, request)
+    if name not in detect.BINARY:
+        to_utf8(content, options.encoding)
+        if leaf is not None:
+            return leaf(content, request)
+        name = name or ("text" if is_document else detect.text_format(content))
+    if name in _ARCHIVES:
+        return (read_zip if name == "zip" else read_tar)(content, request, partial(read, leaf=leaf))
+    return _READERS[name](content, request)

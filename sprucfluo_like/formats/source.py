@@ -41,6 +41,7 @@ class FileSource(Pipe):
         self.balance = check_choice("balance", balance, ("size", "count"))
         self.skips = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         self.max_errors = check_int("max_errors", max_errors, 0)
+        self.reads_epoch, self.runs_user_code = self.seed is not None, bool(options.user_formats)
 
     @property
     def sharding(self) -> set[bool]:
@@ -68,7 +69,18 @@ class FileSource(Pipe):
             "columns": None if options.columns is None else list(options.columns),
             "format": options.format,
             "encoding": options.encoding,
+            "members": options.members,
+            "variant": options.variant,
         }
+
+    def contents(self, run: Run) -> Any:
+        files = self.files(run)
+        if unversioned := next((entry for entry in files if entry.version is None), None):
+            run.warn_once(
+                f"{unversioned.location} has no version, so a cache won't notice a change that keeps its size"
+            )
+        versions = [[ascii(entry.location), entry.version] for entry in files]
+        return [versions, self.skips and [self.max_errors, repr(self.options.limits)]]
 
     def pieces(self, context: Context) -> list[Piece]:
         run = context.run
@@ -167,10 +179,11 @@ class _Damage:
     def __init__(self, pipe: FileSource, counts: dict[str, int]) -> None:
         self._pipe, self.counts = pipe, counts
 
-    def __call__(self, kind: str, error: DataError) -> None:
-        if not self._pipe.skips:
-            raise error from None
-        if sum(self.counts.values()) >= self._pipe.max_errors:
-            raise DataError(f"{error} (not skipped: max_errors={self._pipe.max_errors} is used up)") from None
+    def __call__(self, kind: str, error: DataError | None) -> None:
+        if error is not None:
+            if not self._pipe.skips:
+                raise error from None
+            if self.counts.get("bad_records", 0) + self.counts.get("bad_files", 0) >= self._pipe.max_errors:
+                raise DataError(f"{error} (not skipped: max_errors={self._pipe.max_errors} is used up)") from None
+            logger.warning("skipping %s: %s", "a record" if kind == "bad_records" else "the rest of a file", error)
         self.counts = {**self.counts, kind: self.counts.get(kind, 0) + 1}
-        logger.warning("skipping %s: %s", "a record" if kind == "bad_records" else "the rest of a file", error)

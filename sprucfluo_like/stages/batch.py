@@ -28,6 +28,7 @@ class Batch(Stage):
         super().__init__(source)
         check_callable("wrapper_class", wrap)
         self.size, self.drop_last, self.wrap = check_int("batch_size", size, 1), bool(drop_last), wrap
+        self.runs_user_code = wrap not in (list, tuple)
 
     def settings(self, run: Run) -> State:
         return {"batch_size": self.size, "drop_last": self.drop_last}

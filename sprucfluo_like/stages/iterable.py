@@ -13,6 +13,7 @@ from ..core.errors import DataError
 from ..core.pipe import Pipe
 from ..core.state import digest, function_name
 from .identity import item_bytes
+from .serialize import dump_item
 from .shard import ShardByRank
 
 _SAMPLED_ITEMS = 32
@@ -48,15 +49,25 @@ class _Items(Pipe):
         return {self.by_rank}
 
 
+def sampled_digest(items: Any) -> str | None:
+    """Of some evenly spread items, or None if they are not plain data."""
+    size = len(items)
+    spread = sorted({*range(0, size, size // _SAMPLED_ITEMS + 1), size - 1}) if size else []
+    try:
+        return digest(b"\0".join(item_bytes(items[index]) for index in spread))
+    except TypeError:
+        return None
+
+
 class _FromSequence(_Items):
     def settings(self, run: Run) -> State:
-        size = len(self.items)
-        spread = sorted({*range(0, size, size // _SAMPLED_ITEMS + 1), size - 1}) if size else []
+        return {"length": len(self.items), "contents": sampled_digest(self.items), "shard_by_rank": self.by_rank}
+
+    def contents(self, run: Run) -> Any:
         try:
-            contents = digest(b"\0".join(item_bytes(self.items[index]) for index in spread))
-        except TypeError:
-            contents = None
-        return {"length": size, "contents": contents, "shard_by_rank": self.by_rank}
+            return digest("".join(digest(dump_item(item)) for item in self.items).encode())
+        except DataError:  # A function must make them storable, and then the cache has a version.
+            return None
 
     def length(self, context: Context) -> int:
         return len(range(context.lane, len(self.items), context.lanes))
@@ -68,6 +79,7 @@ class _FromSequence(_Items):
 
 
 class _FromIterable(_Items):
+    runs_user_code = True
     _spent = False
 
     def settings(self, run: Run) -> State:

@@ -44,6 +44,8 @@ def flatmap(pipe: IterDataPipe, fn: Callable[[Any], Iterable[Any]] | None = None
 
 
 class _Applying(Stage):
+    runs_user_code = True
+
     def __init__(self, source: IterDataPipe, fn: Callable[[Any], Any]) -> None:
         super().__init__(source)
         check_callable(f"the function given to {self.stage}", fn)

@@ -30,6 +30,7 @@ def mix(sources: Sources, seed: int = 0, by: str = "samples", on_exhausted: str 
 
 class Mix(Pipe):
     stage = "mix"
+    reads_epoch = True
 
     def __init__(self, sources: Sources, seed: int, by: str, on_exhausted: str) -> None:
         pairs = isinstance(sources, Mapping) and all(

@@ -28,6 +28,7 @@ def shuffle(pipe: IterDataPipe, *, buffer_size: int = 10_000, seed: int = 0) -> 
 
 class Shuffle(Stage):
     stage = "seeded_shuffle"
+    reads_epoch = True
 
     def __init__(self, source: IterDataPipe, seed: int, buffer_size: int) -> None:
         super().__init__(source)

@@ -73,6 +73,10 @@ class _Split(Filter):
     reason = "other_split"
     fn: _InPart
 
+    def __init__(self, source: IterDataPipe, part: _InPart) -> None:
+        super().__init__(source, part)
+        self.runs_user_code = callable(part.key)
+
     def settings(self, run: Run) -> State:
         part = self.fn
         return {

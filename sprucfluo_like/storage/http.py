@@ -35,6 +35,7 @@ class HttpStore(RemoteStore):
         super().__init__(run, network)
         options = {**options, **options.get("http", {}), **options.get("https", {})}
         options = {key: value for key, value in options.items() if key not in ("http", "https")}
+        options["client_kwargs"] = {"trust_env": True, **options.get("client_kwargs", {})}  # Honours HTTPS_PROXY.
         self._new_filesystem = functools.partial(HTTPFileSystem, asynchronous=True, skip_instance_cache=True, **options)
         self._filesystem: Any = None
         self.takes_ranges = False  # Until a reply shows it.

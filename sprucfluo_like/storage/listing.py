@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from ..core.context import Run
@@ -13,7 +14,7 @@ from .connect import check_installed
 from .files import Entry, Store
 from .local import LocalStore, local_path
 from .options import Network
-from .paths import is_local, is_stray, redact
+from .paths import is_local, is_stray, may_match, redact
 
 _HTTP = ("http://", "https://")
 
@@ -26,6 +27,8 @@ class Locations:
     fsspec_options: dict[str, Any]
     expand_globs: bool | None = None
     network: Network = Network()
+    members: str | None = None  # A glob for the files to take from folders.
+    cache: tuple[Path, int] | None = None  # A folder and a size.
 
     def __post_init__(self) -> None:
         for url in {_store_key(pattern) for pattern in self.patterns}:
@@ -43,10 +46,15 @@ class Locations:
             return LocalStore()
         from .filesystem import FileSystemStore
         from .http import HttpStore
+        from .hub import HubStore
+        from .shard_cache import ShardCache
 
-        if url.startswith(_HTTP):
-            return HttpStore(run, self.network, self.fsspec_options)
-        return FileSystemStore(run, self.network, url, self.fsspec_options)
+        kind = HubStore if url.startswith("hf://") else FileSystemStore
+        network, options = self.network, self.fsspec_options
+        store = HttpStore(run, network, options) if url.startswith(_HTTP) else kind(run, network, url, options)
+        if self.cache is not None:
+            store.wrap_reader = ShardCache(*self.cache, run).wrap
+        return store
 
     def is_glob(self, url: str) -> bool:
         if self.expand_globs is False:
@@ -76,7 +84,7 @@ class Locations:
         elif self.expand_globs is False:
             raise DataError(f"{redact(url)}: is a folder, and expand_globs is False")
         else:
-            found = store.walk(url)
+            found = {name: entry for name, entry in store.walk(url).items() if may_match(name, self.members)}
             strays = [name for name in found if is_stray(name)]
         if strays:
             shown = ", ".join(map(redact, sorted(strays)[:5]))

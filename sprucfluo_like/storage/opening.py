@@ -60,6 +60,7 @@ IterDataPipe.register_function("open_file_by_fsspec_fancy", load_from_fsspec_fan
 
 class _Opened(Stage):
     stage = "load_from_fsspec_fancy"
+    runs_user_code = True  # Nor are its files known before they are opened.
 
     def __init__(self, source: IterDataPipe, expand_globs: bool | None, options: dict[str, Any]) -> None:
         super().__init__(source)

@@ -1,5 +1,6 @@
 """Path patterns as text: braces, names and redaction. Nothing here touches a store."""
 
+import fnmatch
 import math
 import os
 import re
@@ -9,6 +10,7 @@ from itertools import islice
 from braceexpand import braceexpand
 
 from ..core.errors import DataError
+from .decompress import split_suffix
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -73,3 +75,15 @@ def is_stray(relative_name: str) -> bool:
     hidden = any(part.startswith(".") or part in ("_SUCCESS", "__MACOSX", "_temporary") for part in parts)
     marker = bool(parts) and re.fullmatch(r"_((common_)?metadata|(started|committed)_\w+)", parts[-1]) is not None
     return hidden or marker or (bool(parts) and _NOT_DATA.fullmatch(parts[-1]) is not None)
+
+
+def matches(name: str, pattern: str | None) -> bool:
+    """Whether the glob fits the name, or its end from any folder on."""
+    return pattern is None or any(fnmatch.fnmatchcase(name, prefix + pattern) for prefix in ("", "*/"))
+
+
+def may_match(name: str, pattern: str | None) -> bool:
+    """Also true of what, by its name, may be an archive with a match inside."""
+    stem, codec = split_suffix(name)
+    is_archive = stem.lower().endswith((".tar", ".zip")) or (codec is not None and "." not in stem.rpartition("/")[2])
+    return is_archive or matches(name, pattern) or matches(stem, pattern)

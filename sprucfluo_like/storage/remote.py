@@ -123,7 +123,7 @@ class RemoteStore(Store):
     def reader(self, entry: Entry) -> Reader: ...
 
     def open(self, entry: Entry) -> File:
-        return _RemoteFile(entry, self.wrap_reader(self.reader(entry)), self.traffic)
+        return _RemoteFile(entry, self.wrap_reader(self.reader(entry)), self.traffic, self.network.check_versions)
 
 
 class _Block(NamedTuple):
@@ -133,8 +133,9 @@ class _Block(NamedTuple):
 
 
 class _RemoteFile(File):
-    def __init__(self, entry: Entry, reader: Reader, traffic: Traffic) -> None:
+    def __init__(self, entry: Entry, reader: Reader, traffic: Traffic, checks_versions: bool) -> None:
         super().__init__(entry)
+        self._checks_versions = checks_versions
         self._reader, self._traffic = reader, traffic
         traffic.open_files += 1
         self._head = self._request(0, HEAD_BYTES)
@@ -148,7 +149,7 @@ class _RemoteFile(File):
 
     def marks(self) -> dict[str, str]:
         marks, reader = super().marks(), self._reader
-        if reader.version is not None and reader.network.check_versions:
+        if reader.version is not None and self._checks_versions:
             # A version means something only at its own address, so a copy elsewhere has another key.
             marks[f"version at {digest(self.entry.location.encode())}"] = digest(reader.version.encode())
         return marks

@@ -11,10 +11,9 @@ from ..core.context import Context, Run
 from ..core.cursor import MAX_REJECTED, Cursor, StageCursor, State, starved
 from ..core.errors import DataError, StateError, check_int
 from ..core.pipe import Pipe
-from ..core.samples import IGNORED, POSITIONS
+from ..core.samples import IGNORED, POSITIONS, sample_maker
 from ..core.stage import Stage
 from .encoders import as_ids
-from .sample import sample_maker
 from .tokenize import Tokenize, tokenize
 
 _ROWS_PER_PULL = 16  # Spreads the cost of noting a position. Saved states count on the figure.

@@ -11,9 +11,10 @@ from ..core.context import Context, Run, logger
 from ..core.cursor import BlockCursor, Cursor, State, skip
 from ..core.errors import DataError, check_choice, check_int
 from ..core.pipe import Pipe
+from ..core.samples import sample_maker
 from ..core.stage import Stage
+from ..core.state import digest
 from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
-from .sample import sample_maker
 
 # A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
 # the processor's cache, so they grow from a quick first one to a part of what the run may hold.
@@ -61,6 +62,7 @@ class Tokenize(Stage):
         self.eos_id = None if eos_id is None else check_int("eos_id", eos_id, 0)
         self.backend = check_choice("backend", backend, BACKENDS)
         self.bare = False
+        self.runs_user_code = not type(self.tokenizer).__module__.startswith("transformers.")
 
     def bare_ids(self) -> "Tokenize":
         """The same stage yielding plain arrays, for a consumer that would only unwrap the samples."""
@@ -83,8 +85,13 @@ class Tokenize(Stage):
         return [eos]
 
     def settings(self, run: Run) -> State:
-        encoder = self.encoder(run)
+        # Building gigatoken takes a while, and a run that reads from a cache never needs it.
+        encoder = run.shared(("plain encoder", id(self.tokenizer)), lambda: make_encoder(self.tokenizer, "huggingface"))
         return {"tokenizer": encoder.fingerprint, "add_special_tokens": self.special, "eos": self.ending(encoder)}
+
+    def contents(self, run: Run) -> Any:
+        core = getattr(self.tokenizer, "backend_tokenizer", None)
+        return core and digest(core.to_str().encode())
 
     def length(self, context: Context) -> int | None:
         return self.source.length(context)

@@ -1,0 +1,63 @@
+"""The options that all sources over files share, turned into a pipe."""
+
+import codecs
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .core.errors import check_choice, check_int
+from .core.pipe import Pipe
+from .formats import registry
+from .formats.base import Reader, ReadOptions
+from .formats.source import FileSource
+from .storage.decompress import MAGIC
+from .storage.listing import Locations
+from .storage.options import Limits, Network
+from .storage.paths import Paths, expand_braces
+
+
+def file_source(
+    paths: Paths,
+    shard_by_rank: bool = True,
+    *,
+    extra_fsspec_args: Mapping[str, Any] | None = None,
+    expand_globs: bool | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
+    members: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = 50 * 2**30,
+    limits: Limits = Limits(),
+    network: Network = Network(),
+    text_key: str | None = None,
+    columns: tuple[str, ...] | None = None,
+    reader: Reader = registry.read,
+    convert: Callable[[Any, Callable[[], str]], Any] | None = None,
+    variant: str | None = None,
+    **sharing: Any,
+) -> Pipe:
+    """See `load_records` for users' options, `ReadOptions` for the rest, and `FileSource` for `sharing`."""
+    if not (isinstance(limits, Limits) and isinstance(network, Network)):
+        raise TypeError("limits must be an sf.Limits, and network an sf.Network")
+    fsspec_args = dict(extra_fsspec_args or {})
+    compression = fsspec_args.pop("compression", "infer")
+    own = registry.user_formats
+    options = ReadOptions(
+        format=format and check_choice("format", format, [*registry.BUILT_IN, *own]),
+        encoding=encoding and codecs.lookup(encoding).name,
+        compression=compression and check_choice("compression", compression, ["infer", *MAGIC]),
+        compression_opts=dict(fsspec_args.pop("compression_opts", None) or {}),
+        limits=limits,
+        text_key=text_key,
+        columns=columns,
+        members=members,
+        user_formats=tuple(kind for name, kind in own.items() if name == format or kind.suffixes),
+        convert=convert,
+        variant=variant,
+    )
+    cache = (
+        None if cache_dir is None else (Path(cache_dir).expanduser().absolute(), check_int("cache_size", cache_size, 1))
+    )
+    locations = Locations(tuple(expand_braces(paths, limits.paths)), fsspec_args, expand_globs, network, members, cache)
+    return FileSource(locations, options, reader, shard_by_rank=shard_by_rank, **sharing)

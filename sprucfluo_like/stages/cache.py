@@ -1,0 +1,150 @@
+"""Keeping a pipe's output on disk as it streams by."""
+
+import os
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import orjson
+from torch.utils.data import IterDataPipe
+
+from ..core.cache_files import PREFIX, read_checked, write_checked
+from ..core.context import Context, Run
+from ..core.cursor import Cursor, State, skip
+from ..core.errors import StateError
+from ..core.pipe import Pipe
+from ..core.stage import Stage, pipe_method
+from ..core.state import json_digest
+from .serialize import dump_item, load_item
+
+FOLDER = f"{PREFIX}pipe-v1-"
+SEGMENT_BYTES = 2**20  # States count segments, so this is part of their format.
+
+
+@pipe_method
+def cache(pipe: IterDataPipe, folder: str | os.PathLike[str], version: str | int | None = None) -> Pipe:
+    """Stores the items under `folder` on first sight, and reads them from there afterwards.
+
+    The key is the recipe and its files' versions, so a change never meets stale items. Your own
+    functions can't be seen into: after one, pass a `version`, and change it when they change.
+    """
+    return Cache(pipe, folder, version)
+
+
+def _upstream(pipe: Pipe) -> Iterator[Pipe]:
+    yield pipe
+    for source in pipe.inputs.values():
+        yield from _upstream(source)
+
+
+def _is_users(pipe: Pipe) -> bool:
+    return not type(pipe).__module__.startswith(f"{__name__.partition('.')[0]}.")
+
+
+class Cache(Stage):
+    stage = "cache"
+    passes_clock = False
+
+    def __init__(self, source: IterDataPipe, folder: str | os.PathLike[str], version: str | int | None) -> None:
+        super().__init__(source)
+        if "://" in os.fspath(folder):
+            raise ValueError("a cache's folder must be on a local or mounted disk")
+        self.folder, self.version = Path(folder).expanduser().absolute(), None if version is None else str(version)
+        opaque = next((pipe for pipe in _upstream(self.source) if pipe.runs_user_code or _is_users(pipe)), None)
+        if opaque is not None and version is None:
+            raise ValueError(
+                f"a cache can't tell when the code or the data behind {opaque!r} changes. "
+                "Pass version='1', and change it whenever they do"
+            )
+        self.per_epoch = any(pipe.reads_epoch or _is_users(pipe) for pipe in _upstream(self.source))
+
+    def settings(self, run: Run) -> State:
+        return {"version": self.version}
+
+    def length(self, context: Context) -> int | None:
+        return self.source.length(context)
+
+    def _folder(self, run: Run) -> Path:
+        contents = [pipe.contents(run) for pipe in _upstream(self.source)]
+        folder = self.folder / f"{FOLDER}{json_digest([self.recipe(run), contents, sorted(run.extras)])}"
+        if read_checked(folder / "about") is None:
+            write_checked(folder / "about", repr(self.source).encode(errors="replace"), run)
+        return folder
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        name = f"{context.lane}-of-{context.lanes}"
+        if self.per_epoch:
+            name += f"-{json_digest([context.epochs, context.path, context.ranks])}"
+            if context.epoch_key:
+                context.run.warn_once(
+                    f"{self.source!r} differs in each epoch, so each is cached; shuffle after .cache()"
+                )
+        folder = context.run.shared((self, "folder"), lambda: self._folder(context.run))
+        return _CacheCursor(self.source, context, folder / name, state)
+
+
+class _CacheCursor(Cursor):
+    """Each segment ends with the upstream's state, from which a missing next one is made."""
+
+    def __init__(self, source: Pipe, context: Context, stem: Path, state: State | None) -> None:
+        self._pipe, self._context, self._stem = source, context, stem
+        self._start: State | None = state["source"] if state else None
+        self._segment: int = state["segment"] if state else 0
+        self._used: int = state["used"] if state else 0
+        self._ended = state["ended"] if state else False
+        self._source: Cursor | None = None
+        self._items: Iterator[Any] | None = None
+        self._next_start: tuple[State | None, bool] = (None, False)
+        if self._start and not self._ended:  # Opening checks that the files are those of the state.
+            self._source = source.open(context, self._start)
+
+    def __next__(self) -> Any:
+        while not self._ended:
+            if self._items is None:
+                self._items = self._open_segment()
+            for item in self._items:
+                self._used += 1
+                return item
+            (self._start, self._ended), self._items = self._next_start, None
+            self._segment, self._used = self._segment + 1, 0
+        raise StopIteration
+
+    def _open_segment(self) -> Iterator[Any]:
+        path = self._stem.with_name(f"{self._stem.name}.{self._segment:06d}")
+        data = read_checked(path)
+        if data is None:
+            items = self._record(path)
+            skip(items, self._used)
+            return items
+        self.close()
+        header_size = 4 + int.from_bytes(data[:4], "little")
+        header = orjson.loads(data[4:header_size])
+        if self._used > len(header["sizes"]):
+            raise StateError(f"{path}: holds fewer items than the state had taken from it")
+        self._next_start = header["after"], header["ended"]
+        bounds = list(accumulate(header["sizes"], initial=header_size))[self._used :]
+        return (load_item(data[start:stop]) for start, stop in pairwise(bounds))
+
+    def _record(self, path: Path) -> Iterator[Any]:
+        if self._source is None:
+            self._source = self._pipe.open(self._context, self._start)
+        parts, size, ended = [], 0, True
+        for item in self._source:
+            parts.append(dump_item(item))  # Before anything downstream can change it.
+            size += len(parts[-1])
+            yield item
+            if size >= SEGMENT_BYTES:
+                ended = False
+                break
+        self._next_start = after, _ = self._source.state(), ended
+        header = orjson.dumps({"sizes": [len(part) for part in parts], "after": after, "ended": ended})
+        write_checked(path, b"".join([len(header).to_bytes(4, "little"), header, *parts]), self._context.run)
+
+    def state(self) -> State:
+        return {"source": self._start, "segment": self._segment, "used": self._used, "ended": self._ended}
+
+    def close(self) -> None:
+        source, self._source, self._items = self._source, None, None
+        if source is not None:
+            source.close()
