@@ -94,6 +94,11 @@ class Context:
     path: str = ""  # The enclosing mixes' names for this branch, as "web/english/".
     run: Run = field(default_factory=Run)
     clock: Clock = field(default_factory=Clock)
+    replicated: bool = False  # Other ranks run this very lane.
+
+    @property
+    def has_peers(self) -> bool:
+        return self.lanes > 1 or self.replicated
 
     @property
     def epoch_key(self) -> tuple[int, ...]:
@@ -108,10 +113,12 @@ class Context:
         return replace(self, lane=(self.lane + epoch) % self.lanes, epochs=(*self.epochs, epoch))
 
     def single_lane(self) -> "Context":
-        return replace(self, lane=0, lanes=1, ranks=1)
+        return replace(self, lane=0, lanes=1, ranks=1, replicated=False)
 
     def without_ranks(self) -> "Context":
-        return replace(self, lane=self.lane // self.ranks, lanes=self.lanes // self.ranks, ranks=1)
+        if self.ranks == 1:
+            return self
+        return replace(self, lane=self.lane // self.ranks, lanes=self.lanes // self.ranks, ranks=1, replicated=True)
 
 
 def process_rank() -> tuple[int, int]:

@@ -10,7 +10,8 @@ from torch.utils.data import IterDataPipe
 
 from .context import Context, Run
 from .cursor import Cursor, State, skip
-from .pipe import Pipe, ambient_opener
+from .iterator import ambient_opener, open_whole
+from .pipe import Pipe
 from .randomness import random_below
 from .state import counts, function_name
 
@@ -92,7 +93,8 @@ class Foreign(Pipe):
             fn = vars(node).get("fn", vars(node).get("filter_fn"))
             return type(node).__name__ + (f"({function_name(fn)})" if callable(fn) else "")
 
-        return {"pipes": [name(node) for node in graph(self.pipe) if not isinstance(node, Pipe)]}
+        nodes = [node for node in graph(self.pipe) if not isinstance(node, Pipe)]
+        return {"pipes": list(map(name, nodes)), "length": self.length(Context())}
 
     def length(self, context: Context) -> int | None:
         if self._ours or (True in self._sharding and context.lanes > 1):
@@ -103,9 +105,9 @@ class Foreign(Pipe):
             return None
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
-        return _ForeignCursor(self._copy_for(context), context, state)
+        return _ForeignCursor(self, context, state)
 
-    def _copy_for(self, context: Context) -> IterDataPipe:
+    def copy_for(self, context: Context) -> IterDataPipe:
         try:
             pipe = copy.deepcopy(self.pipe)
         except TypeError as error:
@@ -130,19 +132,28 @@ class Foreign(Pipe):
 
 
 class _ForeignCursor(Cursor):
-    def __init__(self, pipe: IterDataPipe, context: Context, state: State | None) -> None:
-        self._pipe, self._context = pipe, context
+    def __init__(self, adapter: Foreign, context: Context, state: State | None) -> None:
+        self._adapter, self._pipe, self._context = adapter, adapter.copy_for(context), context
         self._items: Iterator[Any] | None = None
         self._inner: list[Cursor] = []
         self._count = state["items"] if state else 0
         self._counts: Counter[str] = Counter(state["counts"] if state else None)
 
+    def _open(self, pipe: Pipe) -> Iterator[Any]:
+        if pipe in self._adapter.inputs.values():
+            return self._open_inner(pipe)
+        if False in self._adapter.sharding and True in pipe.sharding and self._context.has_peers:
+            raise ValueError(
+                f"{self._adapter!r} makes {pipe!r} while it runs, so every lane would read all of it. "
+                "Make that pipe in __init__, or add .shard_by_rank()"
+            )
+        return open_whole(pipe)
+
     def _open_inner(self, pipe: Pipe) -> Iterator[Any]:
         cursor = pipe.open(pipe.narrow(self._context))
         self._inner.append(cursor)
         while True:
-            # A user's function further up may iterate a pipe of its own, which is not in this lane.
-            token = ambient_opener.set(None)
+            token = ambient_opener.set(open_whole)
             try:
                 item = next(cursor, cursor)
             finally:
@@ -155,7 +166,7 @@ class _ForeignCursor(Cursor):
         cursor.close()
 
     def __next__(self) -> Any:
-        token = ambient_opener.set(self._open_inner)
+        token = ambient_opener.set(self._open)
         try:
             if self._items is None:
                 self._counts.clear()  # The replay counts it all again.

@@ -1,6 +1,7 @@
 """The iterator that users hold: one lane's cursor, with a clock and a versioned state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,15 @@ FORMAT, VERSION = "sprucfluo_like.pipe", 1
 MARK_EVERY = 256
 
 
+# What `iter(pipe)` does while a lane is being pulled, instead of taking the process's own lane.
+ambient_opener: ContextVar[Callable[["Pipe"], Iterator[Any]] | None] = ContextVar("opener", default=None)
+
+
+def open_whole(pipe: "Pipe") -> Iterator[Any]:
+    """A pipe that a user's function reads is read in full: the function's input was sharded already."""
+    return PipeIterator(pipe, Context())
+
+
 class PipeIterator:
     """What `iter(pipe)` returns. After an error it has lost nothing: `next` tries the same item again."""
 
@@ -35,6 +45,7 @@ class PipeIterator:
         return self
 
     def __next__(self) -> Any:
+        token = ambient_opener.set(open_whole)
         try:
             cursor = self._cursor
             if cursor is None or self._forks != Forks.count:
@@ -53,6 +64,8 @@ class PipeIterator:
         except BaseException:
             self._release()
             raise
+        finally:
+            ambient_opener.reset(token)
         self._handed_out = index + 1
         return item
 
@@ -103,12 +116,15 @@ class PipeIterator:
         moved = PipeIterator(self._pipe, replace(context, run=Run(), clock=Clock()))
         moved._mark, moved._handed_out = body["cursor"], body["items"]
         moved._marked = body["items"] - body["replay"]
+        token = ambient_opener.set(open_whole)
         try:
             check_recipe(body["recipe"], self._pipe.recipe(moved._context.run))
             moved._open()
         except BaseException:
             moved._release()
             raise
+        finally:
+            ambient_opener.reset(token)
         self._release()
         self.__dict__, moved.__dict__ = moved.__dict__, self.__dict__
 

@@ -1,19 +1,15 @@
 """Pipes: immutable recipes that open cursors."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import IterDataPipe
 
 from .context import Context, Run, process_context, process_rank
 from .cursor import Cursor, State
-from .iterator import PipeIterator
+from .iterator import PipeIterator, ambient_opener
 from .process import called_from
-
-# Set while a foreign pipe is pulled, so that our pipes inside it open in the puller's lane.
-ambient_opener: ContextVar[Callable[["Pipe"], Iterator[Any]] | None] = ContextVar("opener", default=None)
 
 
 class Pipe(IterDataPipe):
@@ -53,6 +49,11 @@ class Pipe(IterDataPipe):
     def endless(self) -> bool:
         """Whether no lane can ever end."""
         return False
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether some lane may never end."""
+        return self.endless or any(pipe.unbounded for pipe in self.inputs.values())
 
     @property
     def clocked(self) -> bool:

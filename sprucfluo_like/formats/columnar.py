@@ -19,7 +19,7 @@ def _reading(kind: str) -> Iterator[None]:
 
     try:
         yield
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
         raise BadData(f"the {kind} data is damaged or cut short: {error}") from None
 
 
@@ -54,6 +54,8 @@ def read_parquet(content: Content, request: Request) -> Iterator[Chunk]:
             random_access(content, request), buffer_size=2**18, pre_buffer=False, page_checksum_verification=True
         )
         columns, metadata = _columns(file.schema_arrow.names, request.options), file.metadata
+        paths = [file.schema.column(index).path for index in range(len(file.schema))]
+        leaves = [i for i, path in enumerate(paths) if columns is None or {path, path.partition(".")[0]} & {*columns}]
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         if sum(group.num_rows for group in groups) != metadata.num_rows:
             raise ValueError("its row counts disagree")
@@ -61,10 +63,11 @@ def read_parquet(content: Content, request: Request) -> Iterator[Chunk]:
         for number, group in enumerate(groups):
             end = row + group.num_rows
             if max(start, row) < min(stop, end):
-                if content.file is not None:
-                    _announce(content.file, groups[number:], columns, stop - row)
                 size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _BATCH_ROWS)
                 for batch in file.iter_batches(size, [number], columns, use_threads=False):
+                    # Only now: pyarrow aborts the process if asked about a column whose metadata is damaged.
+                    if row == end - group.num_rows and len(leaves) == 1 and content.file is not None:
+                        _fetch_ahead(content.file, group, leaves[0], stop - row)
                     first = max(start, row)
                     if first < row + len(batch):
                         yield _chunk(batch.slice(first - row, stop - first), request, first, first)
@@ -76,15 +79,12 @@ def read_parquet(content: Content, request: Request) -> Iterator[Chunk]:
             row = end
 
 
-def _announce(file: Any, groups: list[Any], columns: list[str] | None, rows: int) -> None:
-    """Fetches ahead where one column is wanted: through later row groups too, if it is most of them."""
-    group = groups[0]
-    chunks = [group.column(index) for index in range(group.num_columns)]
-    own = [chunk for chunk in chunks if columns is None or chunk.path_in_schema.partition(".")[0] in columns]
-    if len(own) == 1:
-        start, size = own[0].dictionary_page_offset or own[0].data_page_offset, own[0].total_compressed_size
-        is_most = size > 0.8 * sum(chunk.total_compressed_size for chunk in chunks)
-        file.expect(start, start + (max(size, size * rows // group.num_rows) if is_most else size))
+def _fetch_ahead(file: Any, group: Any, leaf: int, rows: int) -> None:
+    """To the column's end in this row group; or on through later ones, if it is most of each."""
+    column = group.column(leaf)
+    start, size = column.dictionary_page_offset or column.data_page_offset, column.total_compressed_size
+    is_most = column.total_uncompressed_size > 0.8 * group.total_byte_size
+    file.expect(max(start, file.tell()), start + (max(size, size * rows // group.num_rows) if is_most else size))
 
 
 def read_arrow(content: Content, request: Request) -> Iterator[Chunk]:

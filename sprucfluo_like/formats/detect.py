@@ -54,6 +54,6 @@ def text_format(content: Content) -> str:
         return claimed  # Its reader will say what is wrong.
     if claimed is None and start:
         raise BadData(f"the format can't be told from the name or from {start[:40]!r}; pass format=")
-    if claimed in ("text", "csv", "tsv") and b"\0" in content.head:
+    if claimed in ("text", "csv", "tsv") and content.head.count(0) > 1 + len(content.head) // 100:
         raise BadData(f"this is binary data or UTF-16 without a mark, not text: {content.head[:20]!r}")
     return "jsonl" if claimed is None or (claimed == "json" and not start.startswith(b"[")) else claimed

@@ -96,7 +96,7 @@ class _FilterCursor(StageCursor):
         pipe, before = self._pipe, self._rejected
         while not call(pipe.fn, item := next(self._source)):
             self._rejected += 1
-            if self._rejected - before == pipe.max_rejected and pipe.endless:
+            if self._rejected - before == pipe.max_rejected and pipe.unbounded:
                 raise starved(pipe.stage, pipe.max_rejected)
         return item
 
@@ -121,7 +121,7 @@ class FlatMapCursor(BlockCursor):
         # The block number stands still for as long as blocks come out empty.
         self._empty = self._empty + 1 if self._number == self._last_number else 0
         self._last_number = self._number
-        if self._empty == MAX_REJECTED and self._pipe.endless:
+        if self._empty == MAX_REJECTED and self._pipe.unbounded:
             raise starved(self._pipe.stage, self._empty)
         return self._expand()
 

@@ -54,6 +54,10 @@ class Slice(Stage):
     def endless(self) -> bool:
         return self.source.endless and self.stop is None and self.step == 1
 
+    @property
+    def unbounded(self) -> bool:
+        return self.stop is None and self.source.unbounded
+
     def settings(self, run: Run) -> State:
         return {"start": self.start, "stop": self.stop, "step": self.step}
 

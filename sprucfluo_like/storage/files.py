@@ -38,8 +38,8 @@ class Store(ABC):
         """An entry for each URL, or None for a folder. Without `sizes`, it may skip asking."""
 
     @abstractmethod
-    def glob(self, pattern: str) -> list[Entry]:
-        """The files that match, in any order."""
+    def glob(self, pattern: str) -> dict[str, Entry | None]:
+        """What matches, by a name that `walk` takes. A folder has no entry."""
 
     @abstractmethod
     def walk(self, folder: str) -> dict[str, Entry]:

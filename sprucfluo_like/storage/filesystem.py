@@ -84,9 +84,9 @@ class FileSystemStore(RemoteStore):
         listed.update(zip(unlisted, asked, strict=True))
         return [self._entry({**listed[path], "name": path}) for path in paths]
 
-    def glob(self, pattern: str) -> list[Entry]:
+    def glob(self, pattern: str) -> dict[str, Entry | None]:
         found = self.traffic.wait(self._ask("glob", self._path(pattern), detail=True))
-        return [entry for info in found.values() if (entry := self._entry(info))]
+        return {name: self._entry(info) for name, info in found.items()}
 
     def walk(self, folder: str) -> dict[str, Entry]:
         root = self._path(folder).rstrip("/")

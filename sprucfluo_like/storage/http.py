@@ -7,6 +7,7 @@ file object can't go on from a byte, notice a new version, or tell a 503 from a 
 import asyncio
 import functools
 import re
+import urllib.request
 from typing import Any
 
 from ..core.context import Run
@@ -35,7 +36,8 @@ class HttpStore(RemoteStore):
         super().__init__(run, network)
         options = {**options, **options.get("http", {}), **options.get("https", {})}
         options = {key: value for key, value in options.items() if key not in ("http", "https")}
-        options["client_kwargs"] = {"trust_env": True, **options.get("client_kwargs", {})}  # Honours HTTPS_PROXY.
+        has_proxy = bool(urllib.request.getproxies_environment().keys() & {"http", "https"})
+        options["client_kwargs"] = {"trust_env": has_proxy, **options.get("client_kwargs", {})}
         self._new_filesystem = functools.partial(HTTPFileSystem, asynchronous=True, skip_instance_cache=True, **options)
         self._filesystem: Any = None
         self.takes_ranges = False  # Until a reply shows it.
@@ -89,21 +91,21 @@ class HttpStore(RemoteStore):
     def lookup(self, urls: list[str], sizes: bool) -> list[Entry | None]:
         return self.traffic.wait(gather_in_order(functools.partial(self._entry, url, sizes) for url in urls))
 
-    def _links(self, method: str, url: str) -> list[Entry]:
+    def _links(self, method: str, url: str) -> dict[str, Entry | None]:
         async def ask() -> list[str]:
             return await getattr(await self._connected(), method)(url)
 
         links = self.traffic.wait(retrying(ask, redact(url), self.network))
         # Index pages also link to themselves, sorted in other ways.
-        files = {link for link in links if not re.search(r"/(\?[^/]*)?$", link)}
-        return [entry for entry in self.lookup(sorted(files), True) if entry]
+        links = sorted({link for link in links if not re.search(r"/\?[^/]*$", link)})
+        return dict(zip(links, self.lookup(links, True), strict=True))
 
-    def glob(self, pattern: str) -> list[Entry]:
+    def glob(self, pattern: str) -> dict[str, Entry | None]:
         return self._links("_glob", pattern)
 
     def walk(self, folder: str) -> dict[str, Entry]:
         folder = folder.rstrip("/") + "/"
-        return {entry.path.removeprefix(folder): entry for entry in self._links("_find", folder)}
+        return {link.removeprefix(folder): entry for link, entry in self._links("_find", folder).items() if entry}
 
     def reader(self, entry: Entry) -> Reader:
         return HttpReader(entry, self, entry.path)

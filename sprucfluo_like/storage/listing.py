@@ -78,16 +78,19 @@ class Locations:
         return entries
 
     def _expand(self, store: Store, url: str, is_glob: bool, run: Run) -> list[Entry]:
-        if is_glob:
-            found = {entry.path: entry for entry in store.glob(url)}
-            strays = [path for path in found if is_stray(re.split(r"[/\\]", path)[-1])]
-        elif self.expand_globs is False:
+        if self.expand_globs is False:
             raise DataError(f"{redact(url)}: is a folder, and expand_globs is False")
-        else:
-            found = {name: entry for name, entry in store.walk(url).items() if may_match(name, self.members)}
-            strays = [name for name in found if is_stray(name)]
+        matched = store.glob(url) if is_glob else {url: None}
+        found = {name: entry for name, entry in matched.items() if entry}
+        strays = [name for name in found if is_stray(re.split(r"[/\\]", name)[-1])]
+        for folder in sorted(matched.keys() - found.keys()):
+            for name, entry in store.walk(folder).items():
+                if may_match(name, self.members):
+                    found[entry.path] = entry
+                    strays += [entry.path] * is_stray(name)
         if strays:
-            shown = ", ".join(map(redact, sorted(strays)[:5]))
+            strays = sorted(set(strays))
+            shown = ", ".join(map(redact, strays[:5]))
             run.warn_once(f"{redact(url)}: leaving out {len(strays)} files that are not data: {shown}")
         names = sorted(found.keys() - set(strays), key=lambda name: name.replace(os.sep, "/"))
         if not names:

@@ -42,12 +42,12 @@ class LocalStore(Store):
     def lookup(self, urls: list[str], sizes: bool) -> list[Entry | None]:
         return [self._entry(local_path(url)) for url in urls]
 
-    def glob(self, pattern: str) -> list[Entry]:
+    def glob(self, pattern: str) -> dict[str, Entry | None]:
         pattern = os.path.expanduser(pattern.removeprefix("file://").removeprefix("local://"))
         paths = glob.glob(pattern, recursive=True)
         if not paths:  # Brackets may be part of a folder's name.
             paths = glob.glob(pattern.replace("[", "[[]"), recursive=True)
-        return [entry for entry in self.lookup(paths, True) if entry]
+        return dict(zip(map(local_path, paths), self.lookup(paths, True), strict=True))
 
     def walk(self, folder: str) -> dict[str, Entry]:
         def fail(error: OSError) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import IterDataPipe
 
 from ..core.context import Context, Run
 from ..core.cursor import BlockCursor, CountingCursor, Cursor, State
-from ..core.errors import DataError, check_choice
+from ..core.errors import DataError, StateError, check_choice
 from ..core.pipe import Pipe
 from ..core.stage import Stage, pipe_method
 from ..core.state import json_digest
@@ -84,6 +84,10 @@ class _OpenedCursor(BlockCursor):
     def __init__(self, source: Cursor, pipe: _Opened, context: Context, state: State | None) -> None:
         super().__init__(source, context, state)
         self._pipe = pipe
+        self._sizes = state["sizes"] if state else None
+
+    def state(self) -> State:
+        return {**super().state(), "sizes": self._sizes}
 
     def _pull_block(self) -> Iterator[tuple[str, Any]]:
         pipe = self._pipe
@@ -91,6 +95,10 @@ class _OpenedCursor(BlockCursor):
         # Streams may outlive the iterator, so each has connections of its own.
         with closing(Run()) as run:
             entries = locations.files(run)
+        sizes = json_digest([entry.size for entry in entries])
+        if self._rebuilding and sizes != self._sizes:
+            raise StateError(f"{locations!r}: has changed since the state was saved")
+        self._sizes = sizes
         return (self._open(entry, locations) for entry in entries)
 
     def _open(self, entry: Entry, locations: Locations) -> tuple[str, Any]:

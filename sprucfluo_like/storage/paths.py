@@ -15,13 +15,15 @@ from .decompress import split_suffix
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/|:)\S*|[^/\s]*)@")
 _QUERY = re.compile(r"(https?://[^\s?'\"]*)\?(?:(?!::)[^\s'\"])*")
 
 
 def redact(text: str) -> str:
     """Removes what may be a credential from the URLs in a text: user names, passwords and queries."""
-    return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+    if re.match(r"https?://", text):  # A whole URL, whose query may hold spaces and quotes.
+        text = text.partition("?")[0]
+    return _USER_INFO.sub("", _QUERY.sub(r"\1", text))
 
 
 def is_local(path: str) -> bool:

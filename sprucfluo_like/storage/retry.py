@@ -63,7 +63,10 @@ def _describe(error: BaseException) -> str:
     status = _status(error)
     if status and type(error).__module__.startswith("aiohttp"):  # Its text would hold the URL's query.
         return f"HTTP {status} {getattr(error, 'message', '')}"
-    return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
+    text = redact(f"{type(error).__name__}: {error}".removesuffix(": "))
+    if type(error).__name__ == "NoCredentialsError" or "Anonymous caller" in text:
+        text += "; to use this machine's cloud identity, pass extra_fsspec_args={'instance_credentials': True}"
+    return text
 
 
 async def retrying(

@@ -131,8 +131,8 @@ class _Pull(NamedTuple):
 
     start: State
     clock: int
-    documents: int | None
     tokens: int
+    failed: bool  # Then a resume may get further.
 
 
 class _GroupCursor(StageCursor):
@@ -173,7 +173,7 @@ class _GroupCursor(StageCursor):
         if self._saved:
             self._rebuild(self._saved)
         if len(self._tokens) - self._at < self._seq_len and not self._failure:
-            self._pull(None)
+            self._pull()
         if len(self._tokens) - self._at >= self._seq_len:
             return True
         if self._failure:
@@ -198,8 +198,7 @@ class _GroupCursor(StageCursor):
             behind -= self._pulls.popleft().tokens
         return behind
 
-    def _pull(self, count: int | None) -> None:
-        """Pulls `count` documents, or else enough for some rows."""
+    def _pull(self) -> None:
         self._forget_used_pulls()
         start, parts, tokens = self._source.state(), [self._tokens[self._at :]], 0
         needed = _ROWS_PER_PULL * self._seq_len
@@ -208,26 +207,23 @@ class _GroupCursor(StageCursor):
                 ids = item if type(item) is np.ndarray and item.dtype is _UINT32 else _document_ids(item)
                 parts.append(ids)
                 tokens += len(ids)
-                if tokens >= needed if count is None else len(parts) > count:
+                if tokens >= needed:
                     break
-                if len(parts) == MAX_REJECTED + needed and self._pipe.endless:
+                if len(parts) == MAX_REJECTED + needed and self._pipe.unbounded:
                     raise starved(self._pipe.stage, MAX_REJECTED)
         except Exception as error:
-            if count is not None:
-                raise
             self._failure = error  # The rows before it go out first.
-        # A failed pull is saved without a count, so that a resume tries all of it again.
-        self._pulls.append(_Pull(start, self._clock.position, None if self._failure else len(parts) - 1, tokens))
+        self._pulls.append(_Pull(start, self._clock.position, tokens, self._failure is not None))
         if self._positions is not None:
             self._positions = np.concatenate([self._positions[self._at :], *(np.arange(len(x)) for x in parts[1:])])
         self._tokens, self._at = np.concatenate(parts), 0
 
     def _rebuild(self, saved: State) -> None:
-        for clock, documents, tokens in saved["pulls"]:
+        for clock, tokens, failed in saved["pulls"]:
             with self._clock.rewound(clock):
-                self._pull(documents)
+                self._pull()
             found = self._pulls[-1].tokens
-            if found < tokens or (found > tokens and documents is not None):
+            if found < tokens or (found > tokens and not failed):
                 raise self._failure or StateError(
                     f"the documents at the state's position had {tokens} tokens and have {found} now: "
                     "the data, the tokenizer or a function has changed"
@@ -240,7 +236,7 @@ class _GroupCursor(StageCursor):
         behind = self._forget_used_pulls()
         return {
             "source": self._pulls[0].start if self._pulls else self._source.state(),
-            "pulls": [[pull.clock, pull.documents, pull.tokens] for pull in self._pulls],
+            "pulls": [[pull.clock, pull.tokens, pull.failed] for pull in self._pulls],
             "behind": behind,
             "overlap": self._overlap,
             "counts": {"remainder_tokens": self._dropped},

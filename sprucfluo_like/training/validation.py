@@ -31,7 +31,7 @@ class Evaluation:
 def read_whole(pipe: IterDataPipe, extras: frozenset[str] = frozenset()) -> Iterator[Any]:
     """As a single lane, so that rows are cut and counted alike on any world size."""
     pipe = as_pipe(pipe)
-    if pipe.endless:
+    if pipe.unbounded:
         raise ValueError(f"{pipe!r} is endless; bound it with .take(n)")
     with closing(PipeIterator(pipe, Context(run=Run(extras)))) as samples:
         yield from samples

@@ -185,3 +185,34 @@ def test_a_pipe_read_inside_a_function_is_not_in_the_callers_lane():
     lookup = sf.from_iterable(range(4))
     pipe = sf.from_iterable(range(4)).map(lambda x: len(list(lookup))).zip(IterableWrapper("ab")).drop(0)
     assert lane(pipe, 1, 2) == plain([(4, "a"), (4, "b")])
+
+
+class ReadsPaths(IterDataPipe):
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __iter__(self):
+        for path in self.paths:
+            yield from sf.load_corpus(path)
+
+
+def test_a_pipe_made_while_running_is_not_sharded_again(tmp_path, monkeypatch):
+    documents = random_corpus(tmp_path, random.Random(2), files=5)
+    files = sorted(map(str, tmp_path.iterdir()))
+    paths = sf.expand_paths(files)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for pipe in [
+        paths.flatmap(sf.load_corpus),
+        paths.flat_shard_by_rank(sf.load_corpus),
+        sf.from_iterable(lambda: (text for text in sf.load_corpus(tmp_path))),
+        ReadsPaths(paths).drop(0),
+        ReadsPaths(files).shard_by_rank(),
+    ]:
+        bare, loaded = [], []
+        for rank in "01":
+            monkeypatch.setenv("RANK", rank)
+            bare += pipe
+            loaded += (text for batch in sf.Loader(pipe, 3) for text in batch)
+        assert sorted(bare) == sorted(loaded) == sorted(documents)
+    with pytest.raises(ValueError, match="every lane would read all"):
+        list(ReadsPaths(files).seeded_shuffle(0))

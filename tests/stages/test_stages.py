@@ -88,6 +88,7 @@ def test_a_source_smaller_than_the_lanes_reaches_all_of_them(tmp_path):
     [
         sf.from_iterable([]).cycle(),
         TEN.filter(lambda x: False).cycle(),
+        sf.mix({"a": (TEN, 1), "b": (TEN.cycle(), 1)}).filter(lambda x: False, max_rejected=50),
         TEN.cycle().filter(lambda x: False, max_rejected=50),
         sf.from_iterable(range(1000)).cycle().flatmap(lambda x: []),
         sf.from_iterable([[]] * 1000).cycle().then(sf.group_tokens, 4),
@@ -151,3 +152,8 @@ def test_what_is_left_out_is_counted():
     iterator = iter(TEN.drop(1).filter(lambda x: x != 5).seeded_shuffle(0, 3).batch(3, drop_last=True).cycle(2))
     assert len(list(iterator)) == 4
     assert iterator.counters() == {"sliced_off": 2, "filtered": 2, "short_batch": 4, "epochs": 2}
+
+
+def test_asking_for_sources_does_not_move_a_record_to_another_split():
+    part = sf.mix({"a": (sf.from_iterable([{"n": n} for n in range(99)]), 1)}).split({"train": 9, "valid": 1})["valid"]
+    assert [record for batch in sf.Loader(part, 5, sources=True, collate_fn=list) for record in batch] == list(part)

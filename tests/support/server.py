@@ -69,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, "".join(f'<a href="{x}">{x}</a>' for x in links).encode(), Content_Type="text/html")
         self._send_file(path, fault)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def _send_file(self, path, fault):
         server, status = self.server, path.stat()

@@ -1,0 +1,71 @@
+import datasets
+import pytest
+from torch.utils.data import DataLoader
+
+import sprucfluo_like as sf
+
+from ..support.data import write
+from ..support.formats import delimited, parquet
+from ..support.streams import all_lanes, assert_resumes
+
+TEXTS = [f"document {number}" for number in range(30)]
+
+
+def table():
+    return datasets.Dataset.from_dict({"text": TEXTS, "id": range(30)})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        table,
+        lambda: table().shuffle(0),
+        lambda: table().to_iterable_dataset(4),
+        lambda: (
+            table()
+            .to_iterable_dataset(4)
+            .map(lambda row: {"text": row["text"].upper()})
+            .filter(lambda row: row["id"] % 3)
+        ),
+        lambda: table().to_iterable_dataset(4).shuffle(0, buffer_size=5).skip(3).take(20),
+    ],
+)
+def test_datasets_are_sharded_and_resumable(make):
+    dataset = make()
+    expected, pipe = [row["text"] for row in dataset], sf.load_hf(dataset, text_key="text")
+    assert list(sf.load_hf(dataset)) == list(dataset)
+    assert assert_resumes(pipe, every=7) == expected
+    assert_resumes(pipe, 1, 3, every=3)
+    assert sorted(all_lanes(pipe, 7)) == sorted(DataLoader(pipe, batch_size=None, num_workers=2)) == sorted(expected)
+
+
+def test_only_datasets_that_allow_it_are_read_shard_by_shard():
+    dataset = table().to_iterable_dataset(4)
+    assert [sf.load_hf(d).shards for d in (dataset, dataset.map(dict), dataset.skip(1))] == [4, 4, 1]
+
+
+@pytest.mark.parametrize(("suffix", "writer"), [("parquet", parquet), ("csv", delimited)])
+def test_a_dataset_by_name(suffix, writer, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    pipe = sf.load_hf(str(tmp_path / "mine"), text_key="text")  # Building reads nothing.
+    for name, texts in [("train-0", TEXTS[:20]), ("train-1", TEXTS[20:]), ("test-0", ["held out"])]:
+        write(tmp_path / "mine" / "data" / f"{name}.{suffix}", writer(texts))
+    assert assert_resumes(pipe, every=11) == TEXTS
+    assert sorted(all_lanes(pipe, 3)) == sorted(TEXTS)
+    assert list(sf.load_hf(str(tmp_path / "mine"), split="test")) == [{"id": 0, "text": "held out"}]
+    with pytest.raises(sf.DataError, match="no split 'dev'"):
+        list(sf.load_hf(str(tmp_path / "mine"), split="dev"))
+
+
+def test_a_missing_key():
+    with pytest.raises(sf.DataError, match="row 0: no key 'body'; the keys are: 'text', 'id'"):
+        list(sf.load_hf(datasets.DatasetDict(train=table()), split="train", text_key="body"))
+
+
+def test_paths_on_the_hub():
+    pipe = sf.load_corpus("hf://openai-community/gpt2/merges.tx*", format="lines")
+    lines = list(pipe)
+    assert (len(lines), lines[1]) == (50_001, "Ġ t")
+    assert all_lanes(pipe, 2) == lines
+    with pytest.raises(sf.DataError, match=r"hf://openai-community/gpt2/absent\.txt: no such file"):
+        list(sf.load_corpus("hf://openai-community/gpt2/absent.txt"))
