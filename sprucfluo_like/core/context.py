@@ -48,6 +48,7 @@ class Run:
         # because a prefetching thread reads it.
         self.weight_changes: tuple[WeightChange, ...] = ()
         self.timeline: Timeline | None = None  # Set by a Loader.
+        self.lanes_here = 1  # Likewise: how many lanes this process runs.
         self.cleanup = ExitStack()
         self.on_abort: list[Callable[[], None]] = []  # Another thread calls these to end any wait.
         self._shared: dict[Hashable, Any] = {}
@@ -57,8 +58,8 @@ class Run:
             self._shared[key] = make()
         return self._shared[key]
 
-    def warn_once(self, message: str) -> None:
-        self.shared(message, lambda: logger.warning("%s", message))
+    def warn_once(self, message: str, key: Hashable = None) -> None:
+        self.shared(("warned", key or message), lambda: logger.warning("%s", message))
 
     def close(self) -> None:
         """Ends threads and connections. Listings stay, so a state can still be taken."""

@@ -1,17 +1,20 @@
 """Reading one lane's piece of one file, from any position."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+from ..core.context import Run
 from ..core.cursor import State
 from ..core.errors import DataError, StateError
 from ..storage.content import Content
 from ..storage.decompress import BadData, split_suffix
-from ..storage.files import Entry
+from ..storage.files import Entry, File
 from .base import NOTHING, BadPlace, Chunk, Reader, ReadOptions, Request
 from .fields import extractor
 from .layout import Piece
+from .sharing import Chunks, shared_chunks
 
 WASTE_WARNING = 8  # Times that a file is read over, by the lanes that share it.
 
@@ -45,23 +48,24 @@ class PieceReader:
             raise StateError(f"{self._file.entry.location}: the file has changed since the state was saved")
         self._marks = marks
 
-    def records(self, on_damage: OnDamage, warn: Callable[[str], None]) -> Generator[Any, None, None]:
+    def records(self, on_damage: OnDamage, run: Run) -> Generator[Any, None, None]:
         self.check()
         location, piece, extract = self._file.entry.location, self._piece, extractor(self._options)
         request = Request(self._options, piece, self._unit)
         unit, to_skip, before = self._unit, self._passed, 0  # `before` counts from the unit to the chunk in hand.
         own: Iterator[int] | None = None
         wanted, convert = -1, self._options.convert
-        chunks = self._chunks(request)
+        chunks = self._chunks(request, run)
         try:
             for chunk in chunks:
                 raw, decode = chunk.raw, chunk.decode
                 if own is None and not (request.is_cut or piece.is_whole):
                     own = piece.record_numbers()
                     if piece.whole > WASTE_WARNING * piece.share:
-                        warn(
+                        run.warn_once(
                             f"files such as {location} can't be cut by position, so each of about "
-                            f"{piece.whole // piece.share} lanes decompresses all of one. More files would be faster"
+                            f"{piece.whole // piece.share} lanes decompresses all of one. More files would be faster",
+                            key=id(self._options),
                         )
                 first = min(to_skip, len(raw))
                 to_skip -= first
@@ -97,8 +101,25 @@ class PieceReader:
         if to_skip:
             raise StateError(f"{location}: the file has fewer records than the state had read")
 
-    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
-        file, options = self._file, self._options
+    def _chunks(self, request: Request, run: Run) -> Chunks:
+        with closing(self._read(self._file, request)) as chunks:
+            for chunk in chunks:
+                yield chunk
+                is_dealt = not (request.is_cut or self._piece.is_whole)
+                if is_dealt and run.lanes_here > 1 and chunk.raw and type(chunk.raw[0]) is bytes:
+                    break
+                yield from chunks
+            else:
+                return
+        self._file.close()
+        yield from shared_chunks(run, id(self._file.entry), self._read_anew, 1)
+
+    def _read_anew(self) -> Chunks:
+        with self._file.entry.open() as file:
+            yield from self._read(file, Request(self._options))
+
+    def _read(self, file: File, request: Request) -> Chunks:
+        options = self._options
         try:
             content = Content(file.entry.location, file, options.compression, options.compression_opts)
             yield from self._reader(content, request)

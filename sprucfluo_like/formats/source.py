@@ -135,10 +135,7 @@ class _FilesCursor(Cursor):
         pipe, piece, run = self._pipe, self._pieces[number], self._run
         reader = PieceReader(pipe.files(run)[piece.file], piece, pipe.options, pipe.reader, state)
 
-        def warn(message: str) -> None:
-            run.shared((pipe, "warned of rereading"), lambda: logger.warning("%s", message))
-
-        return _Slot(number, reader, reader.records(self._damage, warn))
+        return _Slot(number, reader, reader.records(self._damage, run))
 
     def _open_ahead(self) -> None:
         """A remote file starts to arrive as soon as it is opened."""

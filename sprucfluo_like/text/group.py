@@ -193,7 +193,9 @@ class _GroupCursor(StageCursor):
 
     def _forget_used_pulls(self) -> int:
         """Returns how far the next row is into the pulls that remain."""
-        behind = sum(pull.tokens for pull in self._pulls) - (len(self._tokens) - self._at)
+        behind = self._at - len(self._tokens)
+        for pull in self._pulls:
+            behind += pull.tokens
         while self._pulls and self._pulls[0].tokens <= behind and not (self._failure and len(self._pulls) == 1):
             behind -= self._pulls.popleft().tokens
         return behind

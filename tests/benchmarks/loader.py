@@ -46,7 +46,7 @@ def four_sources(folders, tokenizer, endless=False):
 
 
 def with_lanes(folders, lanes):
-    loader = sf.Loader(four_sources(folders, gpt2()), 8, global_batch_size=64, lanes=lanes)
+    loader = sf.Loader(four_sources(folders, gpt2()), 8, global_batch_size=1024, lanes=lanes)
     return timed(lambda: loader, tokens)
 
 

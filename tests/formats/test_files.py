@@ -4,12 +4,17 @@ import json
 import math
 import random
 import re
+from dataclasses import replace
+from itertools import islice
 
 import fsspec
 import pytest
 import zstandard
 
 import sprucfluo_like as sf
+from sprucfluo_like.formats import sharing
+from sprucfluo_like.storage import content
+from sprucfluo_like.storage.decompress import decompress
 
 from ..support.data import COMPRESS, jsonl, noise, write
 from ..support.streams import all_lanes, assert_resumes, lane, read_until_error
@@ -128,7 +133,7 @@ def test_a_bad_line_is_located(line, cause, suffix, tmp_path):
 def test_untidy_files_read_as_clean_ones(suffix, tmp_path):
     documents = ["one", "", "zwei\u2028é", "four\r\n"]
     clean = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
-    for content in [
+    for data in [
         clean.encode("utf-8-sig"),
         clean.encode("utf-8-sig").replace(b"\n", b"\n\xef\xbb\xbf", 1),
         ("\n" + clean).encode("utf-8-sig"),
@@ -138,7 +143,7 @@ def test_untidy_files_read_as_clean_ones(suffix, tmp_path):
         clean.replace("\n", "\n \t\n\r\n").encode(),
         clean.rstrip().encode(),
     ]:
-        pipe = sf.load_corpus(write(tmp_path / f"a.jsonl{suffix}", content))
+        pipe = sf.load_corpus(write(tmp_path / f"a.jsonl{suffix}", data))
         assert assert_resumes(pipe) == documents
         assert sorted(all_lanes(pipe, 40)) == sorted(documents)
 
@@ -164,11 +169,11 @@ def test_compressed_files_are_read_whole_or_raise(suffix, tmp_path):
     whole = first + second
     damaged = [whole[:cut] for cut in range(len(whole)) if cut != len(first)]
     damaged += [whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :] for at in range(len(whole))]
-    for content in [whole, *damaged]:
-        path.write_bytes(content)
+    for data in [whole, *damaged]:
+        path.write_bytes(data)
         items, error = read_until_error(sf.load_corpus(path))
         assert path.name in error if error else items == documents
-        assert error is None if content is whole else error or len(content) == len(whole)
+        assert error is None if data is whole else error or len(data) == len(whole)
 
 
 @pytest.mark.parametrize("suffix", [".zst", ".gz", ".bz2", ".xz"])
@@ -220,3 +225,23 @@ def test_opening_files_in_a_pipe(tmp_path, server):
     (tmp_path / "a.txt.zst").write_bytes(zstandard.compress(b"x" * 300_000)[:-2])
     with pytest.raises(sf.DataError, match=r"a\.txt\.zst: the zstd data is cut short"):
         next(iter(local.load_from_fsspec_fancy()))[1].read()
+
+
+@pytest.mark.parametrize("cut", [0, 5000])
+@pytest.mark.parametrize("window", [1, 600_000, 10**8])
+def test_lanes_of_one_process_share_the_decompression(window, cut, tmp_path, server, monkeypatch):
+    monkeypatch.setattr(sharing, "WINDOW_BYTES", window)
+    data = COMPRESS[".zst"](jsonl(noise(random.Random(0), 8000)))
+    (tmp_path / "a.jsonl.zst").write_bytes(data[: len(data) - cut])
+    pipe = sf.load_corpus(f"{server.url}/a.jsonl.zst", on_error="skip").seeded_shuffle(0, 300)
+    expected = [lane(pipe, number, 5) for number in range(5)]
+    context, rng, seen = sf.Context(lanes=5), random.Random(window), [[] for _ in range(5)]
+    context.run.lanes_here, opened = 5, []
+    monkeypatch.setattr(content, "decompress", lambda *given: opened.append(given) or decompress(*given))
+    cursors = [pipe.open(replace(context, lane=number)) for number in range(5)]
+    for number in [*rng.choices(range(5), k=60), *list(range(5)) * 20]:
+        seen[number] += islice(cursors[number], 100)
+    context.run.close()
+    assert seen == expected
+    if window == 10**8 and not cut:  # Beyond that, each lane has read only the file's first chunk.
+        assert len(opened) == 5 + 1
