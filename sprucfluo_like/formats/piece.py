@@ -8,9 +8,11 @@ from typing import Any
 from ..core.context import Run
 from ..core.cursor import State
 from ..core.errors import DataError, StateError
+from ..core.threads import cores, one_ahead
 from ..storage.content import Content
 from ..storage.decompress import BadData, split_suffix
 from ..storage.files import Entry, File
+from ..storage.local import LocalStore
 from .base import NOTHING, BadPlace, Chunk, Reader, ReadOptions, Request
 from .fields import extractor
 from .layout import Piece
@@ -78,6 +80,7 @@ class PieceReader:
                         if wanted >= before + first:
                             indices.append(wanted - before)
                         wanted = next(own)
+                self._in_hand = chunk, before
                 for index in indices:
                     self._unit, self._passed = unit, before + index + 1
                     try:
@@ -102,7 +105,7 @@ class PieceReader:
             raise StateError(f"{location}: the file has fewer records than the state had read")
 
     def _chunks(self, request: Request, run: Run) -> Chunks:
-        with closing(self._read(self._file, request)) as chunks:
+        with closing(self._read(self._file, request, run)) as chunks:
             for chunk in chunks:
                 yield chunk
                 is_dealt = not (request.is_cut or self._piece.is_whole)
@@ -112,22 +115,39 @@ class PieceReader:
             else:
                 return
         self._file.close()
-        yield from shared_chunks(run, id(self._file.entry), self._read_anew, 1)
+        yield from shared_chunks(run, id(self._file.entry), partial(self._read_anew, run), 1)
 
-    def _read_anew(self) -> Chunks:
+    def _read_anew(self, run: Run) -> Chunks:
         with self._file.entry.open() as file:
-            yield from self._read(file, Request(self._options))
+            yield from self._read(file, Request(self._options), run)
 
-    def _read(self, file: File, request: Request) -> Chunks:
+    def _read(self, file: File, request: Request, run: Run) -> Chunks:
         options = self._options
+        ahead: Any = None
         try:
             content = Content(file.entry.location, file, options.compression, options.compression_opts)
+            # With two cores, tokenizing has the other. A remote file could keep the shared thread waiting.
+            if content.codec and cores() > 2 and isinstance(file.entry.store, LocalStore):
+                content.chunks = ahead = one_ahead(run, "decompress", content.chunks)
             yield from self._reader(content, request)
         except Exception:
             if file.failure is None:
                 raise
+        finally:
+            if ahead is not None:
+                ahead.close()
         if file.failure is not None:  # Whatever the parser made of it, the cause is the store.
             raise file.failure
+
+    def last_place(self) -> str:
+        """The file and place of the record that was handed out last."""
+        chunk, before = self._in_hand
+        return _where(self._file.entry.location, chunk, self._passed - before - 1)
+
+    def fraction_read(self) -> float:
+        start, stop = self._piece.span(size := self._file.entry.size or 0)
+        start, stop = (start, stop) if self._unit is not None else (0, size)
+        return min(max((self._file.reached - start) / max(stop - start, 1), 0), 1)
 
     def state(self) -> State:
         return {"unit": self._unit, "passed": self._passed, "marks": self._marks}

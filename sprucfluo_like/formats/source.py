@@ -92,7 +92,7 @@ class FileSource(Pipe):
         return layout.share(context.lane, context.lanes)
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
-        return _FilesCursor(self, context, state)
+        return FilesCursor(self, context, state)
 
     def __repr__(self) -> str:
         return f"{'load_records' if self.options.text_key is None else 'load_corpus'}({self.locations!r})"
@@ -109,7 +109,7 @@ class _Slot:
         self.reader.close()
 
 
-class _FilesCursor(Cursor):
+class FilesCursor(Cursor):
     """Takes a record from each open piece in turn. When one ends, the next takes its place."""
 
     def __init__(self, pipe: FileSource, context: Context, state: State | None) -> None:
@@ -155,6 +155,18 @@ class _FilesCursor(Cursor):
                 slots[turn], self._next_piece = self._upcoming, self._next_piece + 1
                 self._open_ahead()
         raise StopIteration
+
+    def last_place(self) -> str:
+        return self._slots[self._turn - 1].reader.last_place()
+
+    def bytes_read(self) -> tuple[float, float] | None:
+        """About how many of the lane's bytes are behind it, and how many there are, if sizes are known."""
+        files = self._pipe.files(self._run)
+        if any(files[piece.file].size is None for piece in self._pieces):
+            return None
+        sizes = [(files[piece.file].size or 0) * (piece.stop - piece.start) / piece.whole for piece in self._pieces]
+        ahead = sum(sizes[slot.piece] * (1 - slot.reader.fraction_read()) for slot in list(self._slots))
+        return sum(sizes[: self._next_piece]) - ahead, sum(sizes)
 
     def state(self) -> State:
         return {

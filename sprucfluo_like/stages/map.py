@@ -9,19 +9,33 @@ from torch.utils.data.datapipes.iter import Mapper as TorchMapper
 
 from ..core.context import Context, Run
 from ..core.cursor import MAX_REJECTED, BlockCursor, Cursor, StageCursor, State, call, starved
-from ..core.errors import check_callable, check_int
+from ..core.errors import check_callable, check_choice, check_int
 from ..core.foreign import as_pipe
 from ..core.pipe import Pipe
 from ..core.stage import Stage, pipe_method
 from ..core.state import function_name
+from .workers import ParallelMapCursor, Workers
 
 
 @pipe_method
-def map(pipe: IterDataPipe, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> Pipe:
-    """Yields `fn(item)`. With columns it is torch's own stage, which resumes by replaying."""
-    if input_col is not None or output_col is not None:
-        return as_pipe(TorchMapper(pipe, fn, input_col, output_col))
-    return Map(pipe, fn)
+def map(
+    pipe: IterDataPipe,
+    fn: Callable[..., Any],
+    input_col: Any = None,
+    output_col: Any = None,
+    *,
+    workers: int = 0,
+    kind: str = "thread",
+) -> Pipe:
+    """Yields `fn(item)`, in order, and with `workers` on that many of `kind` "thread" or "process".
+
+    With columns it is torch's own stage, which resumes by replaying.
+    """
+    if input_col is None and output_col is None:
+        return Map(pipe, fn, check_int("workers", workers, 0), check_choice("kind", kind, ("thread", "process")))
+    if workers:
+        raise ValueError("workers can't be combined with input_col or output_col")
+    return as_pipe(TorchMapper(pipe, fn, input_col, output_col))
 
 
 @pipe_method
@@ -58,10 +72,21 @@ class _Applying(Stage):
 class Map(_Applying):
     stage = "map"
 
+    def __init__(self, source: IterDataPipe, fn: Callable[[Any], Any], workers: int = 0, kind: str = "thread") -> None:
+        super().__init__(source, fn)
+        self.workers, self.kind = workers, kind
+        if workers and self.source.clocked:  # They would pull items before their time.
+            raise ValueError("map with workers can't come after a mix or a curriculum; put it before, on each source")
+
     def length(self, context: Context) -> int | None:
         return self.source.length(context)
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
+        if self.workers:
+            workers = context.run.shared(
+                (self, "workers"), lambda: Workers(context.run, self.fn, self.workers, self.kind)
+            )
+            return ParallelMapCursor(self.open_source(context, state), workers)
         return _MapCursor(self.open_source(context, state), self.fn)
 
 

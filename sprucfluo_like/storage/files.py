@@ -56,14 +56,16 @@ class File(io.RawIOBase):
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.failure: AccessError | None = None  # Kept, since a parser may swallow or rewrap it.
-        self._offset = 0
+        self._offset = self.reached = 0  # `reached` is where the last read ended.
 
     @abstractmethod
     def _read_at(self, offset: int, size: int) -> bytes: ...
 
     def read_at(self, offset: int, size: int) -> bytes:
         try:
-            return self._read_at(offset, size)
+            data = self._read_at(offset, size)
+            self.reached = offset + len(data)
+            return data
         except AccessError as error:
             self.failure = error
             raise

@@ -1,19 +1,21 @@
 """Documents to token ids."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterDataPipe
 
 from ..core.context import Context, Run, logger
-from ..core.cursor import BlockCursor, Cursor, State, skip
+from ..core.cursor import BlockCursor, Cursor, StageCursor, State, skip
 from ..core.errors import DataError, check_choice, check_int
 from ..core.pipe import Pipe
 from ..core.samples import sample_maker
 from ..core.stage import Stage
 from ..core.state import digest
+from ..core.threads import beside, cores
 from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
 
 # A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
@@ -100,31 +102,42 @@ class Tokenize(Stage):
         return _TokenizeCursor(self.open_source(context, state), self, context, state)
 
 
-class _TokenizeCursor(BlockCursor):
-    def __init__(self, source: Cursor, pipe: Tokenize, context: Context, state: State | None) -> None:
-        super().__init__(source, context, state)
-        self._pipe, self._run = pipe, context.run
-        # A resume may use another batch_size, but rebuilds the held batch as it was.
-        self._size = state["batch_size"] if state else pipe.batch_size
-        self._clocked, self._characters = pipe.clocked, _FIRST_BATCH
-        self._peers: set[int] = context.run.shared("open tokenizers", set)
+class _Batch(NamedTuple):
+    start: State
+    documents: Callable[[], Iterable[np.ndarray]] | None  # None at the end.
+    failure: Exception | None  # What came before it goes out first, as with a batch of one.
+
+
+class _Batches(StageCursor):
+    """Tokenized batches. With a core to spare, the next is tokenized while this one is in use."""
+
+    def __init__(self, source: Cursor, pipe: Tokenize, run: Run) -> None:
+        super().__init__(source)
+        self._pipe, self._run, self._clocked = pipe, run, pipe.clocked
+        self._characters, self._may_run_ahead = _FIRST_BATCH, not pipe.clocked and cores() > 1
+        self._next: _Batch | None = None
+        self._peers: set[int] = run.shared("open tokenizers", set)
         self._peers.add(id(self))
+        self.size = pipe.batch_size
 
-    def _rebuild(self) -> None:
-        if self._clocked:
-            super()._rebuild()
-        else:  # What was handed out needs no tokenizing.
-            skip(self._source, self._used)
-            self._used, self._rebuilding = 0, False
+    def skip(self, documents: int) -> None:
+        skip(self._source, documents)
 
-    def _pull_block(self) -> Iterator[Any]:
-        pipe = self._pipe
-        encoder = pipe.encoder(self._run)
-        if not self._rebuilding:
-            self._size = pipe.batch_size
+    def __next__(self) -> _Batch:
+        encoder = self._pipe.encoder(self._run)
+        ahead = self._may_run_ahead and encoder.backend.name == "gigatoken"
+        batch, self._next = self._next or self._read(encoder, ahead), None
+        if batch.documents is None:
+            raise batch.failure or StopIteration
+        if ahead and not batch.failure:
+            self._next = self._read(encoder, ahead)
+        return batch
+
+    def _read(self, encoder: Encoder, ahead: bool) -> _Batch:
+        pipe, start, size, failure = self._pipe, self._source.state(), self.size, None
         texts: list[str] = []
-        room, failure = _CLOCKED_BATCH if self._clocked else self._characters, None
-        self._characters = min(4 * self._characters, _LARGEST_BATCH, _ALL_BATCHES // len(self._peers))
+        room = _CLOCKED_BATCH if self._clocked else self._characters
+        self._characters = min(4 * self._characters, _LARGEST_BATCH, (_ALL_BATCHES >> ahead) // len(self._peers))
         try:
             for text in self._source:
                 if not isinstance(text, str):
@@ -134,13 +147,45 @@ class _TokenizeCursor(BlockCursor):
                     )
                 texts.append(text)
                 room -= len(text)
-                if room <= 0 or len(texts) == self._size:
+                if room <= 0 or len(texts) == size:
                     break
         except Exception as error:
-            failure = error  # What came before it goes out first, as with a batch of one.
+            failure = error
         if not texts:
-            raise failure or StopIteration
-        return self._hand_out(encoder.encode(texts, pipe.special, pipe.ending(encoder)), failure)
+            return _Batch(start, None, failure)
+        encode = partial(encoder.encode, texts, pipe.special, pipe.ending(encoder))
+        return _Batch(start, beside(self._run, "tokenize", encode).result if ahead else encode, failure)
+
+    def state(self) -> State:
+        return self._next.start if self._next else self._source.state()
+
+    def close(self) -> None:
+        self._peers.discard(id(self))
+        super().close()
+
+
+class _TokenizeCursor(BlockCursor):
+    _source: _Batches
+
+    def __init__(self, source: Cursor, pipe: Tokenize, context: Context, state: State | None) -> None:
+        super().__init__(_Batches(source, pipe, context.run), context, state)
+        self._pipe = pipe
+        if state:  # A resume may use another batch_size, but rebuilds the held batch as it was.
+            self._source.size = state["batch_size"]
+
+    def _rebuild(self) -> None:
+        if self._pipe.clocked:
+            super()._rebuild()
+        else:  # What was handed out needs no tokenizing.
+            self._source.skip(self._used)
+            self._used, self._rebuilding = 0, False
+
+    def _pull_block(self) -> Iterator[Any]:
+        if not self._rebuilding:
+            self._source.size = self._pipe.batch_size
+        _, documents, failure = next(self._source)
+        assert documents is not None
+        return self._hand_out(documents(), failure)
 
     def _hand_out(self, documents: Iterable[np.ndarray], failure: Exception | None) -> Iterator[Any]:
         if self._pipe.bare:
@@ -154,9 +199,5 @@ class _TokenizeCursor(BlockCursor):
 
     def state(self) -> State:
         state = super().state()
-        state["batch_size"] = self._size
+        state["batch_size"] = self._source.size
         return state
-
-    def close(self) -> None:
-        self._peers.discard(id(self))
-        super().close()

@@ -1,0 +1,135 @@
+"""`map` on threads or processes, in order."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+from ..core.context import Run
+from ..core.cursor import Cursor, StageCursor, State, call
+from ..core.iterator import ambient_opener, open_whole
+
+_TASK_SECONDS, _MOST_ITEMS = 0.02, 256  # A task is sized to be worth its trip to a worker.
+_function: Callable[[Any], Any] = bool  # In a worker process, the one to apply.
+
+Outcome = tuple[list[Any], Exception | None, float]
+
+
+def _start_process(fn: Callable[[Any], Any]) -> None:
+    global _function
+    _function = fn
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+
+    def follow_parent() -> None:
+        wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _apply(fn: Callable[[Any], Any] | None, items: list[Any]) -> Outcome:
+    """The results up to the first error, that error, and the time taken."""
+    ambient_opener.set(open_whole)
+    results, start = [], time.perf_counter()
+    try:
+        for item in items:
+            results.append(call(_function if fn is None else fn, item))
+    except Exception as error:
+        return results, error, 0
+    return results, None, time.perf_counter() - start
+
+
+class Workers:
+    """One pool for all lanes of a run."""
+
+    def __init__(self, run: Run, fn: Callable[[Any], Any], count: int, kind: str) -> None:
+        self._run, self._fn, self._count, self._kind = run, fn, count, kind
+        self._pool: Executor | None = None
+        self.task_items = 1
+
+    @property
+    def tasks_per_lane(self) -> int:
+        return max(2 * self._count // self._run.lanes_here, 1) + 1
+
+    def submit(self, items: list[Any]) -> "Future[Outcome]":
+        if self._pool is None:
+            self._pool = self._new_pool()
+            self._run.cleanup.callback(self._stop)
+        return self._pool.submit(partial(_apply, self._fn if self._kind == "thread" else None), items)
+
+    def _new_pool(self) -> Executor:
+        if self._kind == "thread":
+            return ThreadPoolExecutor(self._count, "sprucfluo-map")
+        if multiprocessing.current_process().daemon:
+            raise ValueError("a DataLoader's worker can't start processes; use map(kind='thread'), or sf.Loader")
+        return ProcessPoolExecutor(self._count, initializer=_start_process, initargs=(self._fn,))
+
+    def _stop(self) -> None:
+        pool, self._pool = self._pool, None
+        for process in list((getattr(pool, "_processes", None) or {}).values()):
+            process.kill()  # Their results are no longer wanted, and may be long in coming.
+        if pool is not None:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class ParallelMapCursor(StageCursor):
+    """Its state is the upstream's before the next item out, like a plain map's."""
+
+    def __init__(self, source: Cursor, workers: Workers) -> None:
+        super().__init__(source)
+        self._workers = workers
+        self._starts: deque[State] = deque()  # One for each item that is in work or ready.
+        self._tasks: deque[Future[Outcome]] = deque()
+        self._ready: deque[Any] = deque()
+        self._failure: Exception | None = None  # Comes after the ready items.
+        self._upstream_failure: Exception | None = None  # Comes after all tasks.
+
+    def _submit(self) -> None:
+        while len(self._tasks) < self._workers.tasks_per_lane and not self._upstream_failure:
+            items = []
+            try:
+                for _ in range(self._workers.task_items):
+                    self._starts.append(self._source.state())
+                    items.append(next(self._source))
+            except StopIteration:
+                self._upstream_failure = StopIteration()  # The caught one would keep the iterator alive.
+            except Exception as error:
+                self._upstream_failure = error
+            if items:
+                self._tasks.append(self._workers.submit(items))
+
+    def __next__(self) -> Any:
+        while not self._ready:
+            if self._failure:
+                raise self._failure
+            try:
+                self._submit()
+                if not self._tasks:
+                    if not isinstance(self._upstream_failure, StopIteration):
+                        raise self._upstream_failure or StopIteration
+                    self._upstream_failure = None
+                    self._starts.clear()
+                    raise StopIteration
+                results, self._failure, seconds = self._tasks.popleft().result()
+            except BrokenExecutor as error:
+                raise RuntimeError("a worker process of map died: it crashed, or was killed for its memory") from error
+            self._ready.extend(results)
+            if seconds:
+                self._workers.task_items = min(int(_TASK_SECONDS * len(results) / seconds) + 1, _MOST_ITEMS)
+        self._starts.popleft()
+        return self._ready.popleft()
+
+    def state(self) -> State:
+        return {"source": self._starts[0] if self._starts else self._source.state()}
+
+    def close(self) -> None:
+        while self._tasks:
+            self._tasks.pop().cancel()
+        super().close()
