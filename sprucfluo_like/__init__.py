@@ -5,13 +5,14 @@ The names exported here are the public ones. Modules below this one are not.
 
 from typing import Any
 
-from . import corpus
+from . import corpus, curriculum
 from .core.context import Context
 from .core.cursor import Cursor
 from .core.errors import DataError, StateError
 from .core.pipe import Pipe
 from .core.stage import Stage, then
 from .corpus import load_corpus, load_records
+from .curriculum import batch_by_tokens, curriculum_filter
 from .stages.batch import batch
 from .stages.cycle import cycle
 from .stages.iterable import from_iterable
@@ -59,8 +60,11 @@ __all__ = [
     "ValidationSet",
     "accelerate_loader",
     "batch",
+    "batch_by_tokens",
     "concatenate_and_group_texts",
     "corpus",
+    "curriculum",
+    "curriculum_filter",
     "cycle",
     "drop",
     "expand_paths",

@@ -4,12 +4,14 @@ import sys
 
 import typer
 
+from .analyze import analyze_command
 from .hashes import diff_command, hash_command
 from .recipes import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("hash")(hash_command)
 app.command("diff")(diff_command)
+app.command("analyze")(analyze_command)
 
 
 @app.callback()

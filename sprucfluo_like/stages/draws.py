@@ -1,4 +1,4 @@
-"""The order in which a mix draws from its sources, while its weights stay the same."""
+"""The order in which a mix draws from its sources."""
 
 import math
 from fractions import Fraction
@@ -76,3 +76,38 @@ class TokenDraws:
 
     def state(self) -> State:
         return {"tokens": dict(self._tokens), "draws": self._draws}
+
+
+class ShiftingDraws:
+    """For weights that may change at every draw: what each source is owed carries over a change.
+
+    Starting afresh instead would forget, at each step of a ramp, how long the samples were.
+    """
+
+    def __init__(self, weights: dict[str, float], key: tuple[Any, ...], state: State | None, by_tokens: bool) -> None:
+        total = math.fsum(weights.values())
+        self._shares = {name: weight / total for name, weight in sorted(weights.items())}
+        self._key, self._by_tokens = key, by_tokens
+        saved = state or {"owed": {}, "phases": {}, "draws": 0, "size": 0}
+        self._draws, self._size = saved["draws"], saved["size"]
+        self._owed = {name: saved["owed"].get(name, 0.0) for name in weights}
+        self._phases = {name: saved["phases"].get(name) or self._phase(name) for name in weights}
+
+    def _phase(self, name: str) -> float:
+        return (1 + random_below(2**32, *self._key, name, self._draws)) / 2**32
+
+    def choose(self) -> str:
+        owed, phases, shares = self._owed, self._phases, self._shares
+        typical = self._size / self._draws if self._draws else 1
+        return min(shares, key=lambda name: (phases[name] * typical - owed[name]) / shares[name])
+
+    def record(self, name: str, tokens: int) -> None:
+        size = max(tokens, 1) if self._by_tokens else 1
+        for other, share in self._shares.items():
+            self._owed[other] += share * size
+        self._owed[name] -= size
+        self._draws, self._size = self._draws + 1, self._size + size
+        self._phases[name] = self._phase(name)
+
+    def state(self) -> State:
+        return {"owed": dict(self._owed), "phases": dict(self._phases), "draws": self._draws, "size": self._size}

@@ -1,7 +1,7 @@
 """Weighted mixes of pipes."""
 
 import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,35 +9,52 @@ from torch.utils.data import IterDataPipe
 
 from ..core.context import Context, Run, WeightChange
 from ..core.cursor import Cursor, State
-from ..core.errors import DataError, check_choice, check_int, check_weights
+from ..core.errors import DataError, check_choice, check_int, check_weight, check_weights
 from ..core.foreign import as_pipe
+from ..core.packs import Pack
 from ..core.pipe import Pipe
 from ..core.samples import SOURCE, token_count
+from ..core.state import function_name
 from .cycle import Cycle
-from .draws import SampleDraws, TokenDraws
+from .draws import SampleDraws, ShiftingDraws, TokenDraws
+from .stepping import Steps, check_step_size
 
-Sources = Mapping[str, tuple[IterDataPipe, float]]
+Sources = Mapping[str, tuple[IterDataPipe, float | Callable[[int], float]]]
 
 
-def mix(sources: Sources, seed: int = 0, by: str = "samples", on_exhausted: str = "continue") -> Pipe:
+def mix(
+    sources: Sources,
+    seed: int = 0,
+    by: str = "samples",
+    on_exhausted: str = "continue",
+    *,
+    samples_per_step: int | None = None,
+) -> Pipe:
     """Mixes `{"name": (pipe, weight)}`, weighing `by` "samples" or "tokens".
 
     When a source runs out in a lane, the lane will "continue" with the others, "stop", or "repeat"
     that source in a new epoch. A source of weight zero is not read.
+
+    A weight may be a function of the step, counted from 1, such as `sf.curriculum.WeightRamp`.
+    Without a Loader, that needs `samples_per_step`.
     """
-    return Mix(sources, seed, by, on_exhausted)
+    return Mix(sources, seed, by, on_exhausted, samples_per_step)
 
 
 class Mix(Pipe):
     stage = "mix"
 
-    def __init__(self, sources: Sources, seed: int, by: str, on_exhausted: str) -> None:
+    def __init__(
+        self, sources: Sources, seed: int, by: str, on_exhausted: str, samples_per_step: int | None = None
+    ) -> None:
         pairs = isinstance(sources, Mapping) and all(
             isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in sources.values()
         )
         if not pairs:
             raise TypeError("mix takes a dict of the form {'name': (pipe, weight)}")
-        self.weights = check_weights({name: weight for name, (_, weight) in sources.items()})
+        self.schedules = {name: weight for name, (_, weight) in sources.items() if callable(weight)}
+        self.weights = check_weights({name: w(1) if callable(w) else w for name, (_, w) in sources.items()})
+        self.samples_per_step = check_step_size(samples_per_step)
         self.seed = check_int("seed", seed)
         self.by = check_choice("by", by, ("samples", "tokens"))
         self.on_exhausted = check_choice("on_exhausted", on_exhausted, ("continue", "stop", "repeat"))
@@ -59,11 +76,20 @@ class Mix(Pipe):
         return True
 
     def settings(self, run: Run) -> State:
-        return {"weights": self.weights, "seed": str(self.seed), "by": self.by, "on_exhausted": self.on_exhausted}
+        fixed = {name: weight for name, weight in self.weights.items() if name not in self.schedules}
+        settings: State = {"weights": fixed, "seed": str(self.seed), "by": self.by, "on_exhausted": self.on_exhausted}
+        if self.schedules:
+            settings["schedules"] = {name: function_name(schedule) for name, schedule in self.schedules.items()}
+            settings["samples_per_step"] = self.samples_per_step
+        return settings
+
+    def weights_in_step(self, step: int) -> dict[str, float]:
+        """The weights as built, at a step counted from 1."""
+        return {**self.weights, **{name: check_weight(name, fn(step)) for name, fn in self.schedules.items()}}
 
     def length(self, context: Context) -> int | None:
         lengths = [pipe.length(pipe.narrow(context)) for name, pipe in self.sources.items() if self.weights[name]]
-        if self.on_exhausted != "continue" or None in lengths:
+        if self.on_exhausted != "continue" or self.schedules or None in lengths:
             return None
         return sum(length or 0 for length in lengths)
 
@@ -89,7 +115,9 @@ def weights_at(changes: tuple[WeightChange, ...], position: float) -> dict[str, 
 class _MixCursor(Cursor):
     def __init__(self, pipe: Mix, context: Context, state: State | None) -> None:
         self._pipe, self._context = pipe, context
+        self._steps = Steps("a mix with a weight schedule", context, pipe.samples_per_step) if pipe.schedules else None
         self._cursors: dict[str, Cursor] = {}
+        self._draws: SampleDraws | TokenDraws | ShiftingDraws | None = None
         self._finished: list[str] = state["finished"] if state else []
         self._served = {
             name: [state["counts"].get(f"{name}/{unit}", 0) if state else 0 for unit in ("samples", "tokens")]
@@ -116,8 +144,13 @@ class _MixCursor(Cursor):
     def _set_draws(self, weights: dict[str, float], state: State | None) -> None:
         context = self._context
         key = ("mix", self._pipe.seed, context.path, context.lane, context.epoch_key, self._round)
-        kind = SampleDraws if self._pipe.by == "samples" else TokenDraws
-        self._weights, self._draws = weights, kind(weights, key, state) if weights else None
+        self._weights, by_tokens = weights, self._pipe.by == "tokens"
+        if not weights:
+            self._draws = None
+        elif self._steps:
+            self._draws = ShiftingDraws(weights, key, state, by_tokens)
+        else:
+            self._draws = (TokenDraws if by_tokens else SampleDraws)(weights, key, state)
 
     def _update_weights(self) -> None:
         context, pipe = self._context, self._pipe
@@ -127,14 +160,19 @@ class _MixCursor(Cursor):
             max((start for start, _ in changes if start <= now), default=-float("inf")),
             min((start for start, _ in changes if start > now), default=float("inf")),
         )
-        live = weights_at(changes, now)
-        weights = {name: live.get(context.path + name, weight) for name, weight in pipe.weights.items()}
+        built, live, step = pipe.weights, weights_at(changes, now), None
+        if self._steps:
+            step, start, stop = self._steps.at(now)
+            built, self._steady = pipe.weights_in_step(step), (start, stop)  # Live changes begin with a step too.
+        weights = {name: live.get(context.path + name, weight) for name, weight in built.items()}
+        if step and not any(weights.values()):
+            raise DataError(f"at step {step}, all of {[context.path + name for name in weights]} weigh zero")
         weights = {name: weight for name, weight in weights.items() if weight and name not in self._finished}
         if self._finished and pipe.on_exhausted == "stop":
             weights = {}
         if weights != self._weights:
             self._round += 1
-            self._set_draws(weights, None)
+            self._set_draws(weights, self._draws.state() if self._steps and self._draws else None)
         for name in weights:
             if name not in self._cursors:
                 self._open(name)
@@ -148,7 +186,11 @@ class _MixCursor(Cursor):
             name = draws.choose()
             for item in self._cursors[name]:
                 tokens = token_count(item)
-                if tokens is None:
+                if type(item) is Pack:
+                    tokens = item.tokens() or sum(
+                        self._count_bare_ids(name, x) for x in item if self._pipe.by == "tokens"
+                    )
+                elif tokens is None:
                     tokens = 0 if self._pipe.by == "samples" else self._count_bare_ids(name, item)
                 draws.record(name, tokens)
                 served = self._served[name]
@@ -167,6 +209,8 @@ class _MixCursor(Cursor):
         return len(item)
 
     def _labelled(self, item: Any, name: str) -> Any:
+        if type(item) is Pack:
+            return Pack(self._labelled(sample, name) for sample in item)
         if isinstance(item, MutableMapping) and SOURCE not in item:  # An inner mix knows better.
             item = copy.copy(item)
             item[SOURCE] = self._context.path + name
@@ -174,7 +218,7 @@ class _MixCursor(Cursor):
 
     def _finish(self, name: str) -> None:
         self._finished = [*self._finished, name]
-        had_company = len(self._weights) > 1
+        had_company = len(self._weights) > 1 or (self._steps and len(self._finished) < len(self._pipe.sources))
         self._update_weights()
         if had_company:
             outcome = "goes on without it" if self._weights else "stops"

@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass
 class BatchInfo:
-    """Where a batch stands in the run. Lists have an entry for each sample; filler rows come after."""
+    """Where a batch stands in the run. Lists have an entry for each sample; filler rows come after.
+
+    A pack from `batch_by_tokens` is one sample of several sequences, and `sources` lists the sequences.
+    """
 
     step: int  # From 0, through all epochs.
     epoch: int
@@ -20,6 +23,10 @@ class BatchInfo:
     # Divide a batch's summed loss by this, and gradients that are averaged over ranks add up to
     # those of the step's mean loss. Never zero.
     loss_divisor: float = 1.0
+    step_size: int = 0  # The global batch size.
+    # The whole step's sequences, also after a resume in its middle. None where the ranks don't talk.
+    step_sequences: int | None = None
+    step_tokens_cut: int = 0  # How much lower `step_tokens` is for the Loader's transform.
 
 
 class Batch(dict[str, Any]):

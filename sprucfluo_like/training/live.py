@@ -20,8 +20,9 @@ def live_mixes(pipe: Pipe, path: str = "") -> Iterator[tuple[str, Mix]]:
         yield from live_mixes(source, f"{path}{name}/" if name else path)
 
 
-def latest_weights(pipe: Pipe, changes: Changes) -> dict[str, float]:
-    built = {path + name: weight for path, mix in live_mixes(pipe) for name, weight in mix.weights.items()}
+def latest_weights(pipe: Pipe, changes: Changes, step: int = 0) -> dict[str, float]:
+    """With all changes in force. A weight that follows a schedule is that of `step`, counted from 0."""
+    built = {path + name: w for path, mix in live_mixes(pipe) for name, w in mix.weights_in_step(step + 1).items()}
     return {**built, **weights_at(changes, float("inf"))}
 
 
@@ -35,7 +36,7 @@ def with_change(pipe: Pipe, changes: Changes, step: int, weights: Mapping[str, f
     change = (step, {name: check_weight(name, weight) for name, weight in weights.items()})
     changes = tuple(sorted((*changes, change), key=lambda change: change[0]))
     for later in {start for start, _ in changes if start >= step}:
-        then = {**known, **weights_at(changes, later)}
+        then = {**latest_weights(pipe, (), later), **weights_at(changes, later)}
         for path, mix in live_mixes(pipe):
             if not any(then[path + name] for name in mix.weights):
                 raise ValueError(f"from step {later}, all of {[path + name for name in mix.weights]} would weigh zero")

@@ -23,7 +23,7 @@ from .checkpoint import Position
 from .collate import BatchMaker, Collator
 from .plan import Plan, default_lanes
 from .ranks import Ranks
-from .steps import Step, StepStream
+from .steps import Step, StepStream, Transform
 
 MAX_PREFETCH = 8  # A weight change must lie beyond what any loader may have prefetched.
 DEFAULT_LEAD = 16
@@ -46,6 +46,8 @@ class Loader:
         prefetch: Steps prepared ahead in a thread, from 0 to 8.
         drop_last: Ends an epoch at the first step that isn't full, instead of filling batches up.
         collate_fn: Makes a batch from a list of samples, in place of `sf.Collator`.
+        transform: Called as `transform(batch, info)` on each collated batch, before its labels are counted.
+            It runs ahead of the loop, so `info` has the batch's own step and none of the step's totals.
         shift_labels, position_ids, cu_seqlens: As for `sf.Collator`.
         sources: Records each sample's source in `batch.info.sources`.
         sync: False spares an endless recipe the ranks' small all-reduce in each step. Then the step's
@@ -65,6 +67,7 @@ class Loader:
         prefetch: int = 2,
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        transform: Transform | None = None,
         pin_memory: bool = False,
         shift_labels: bool = False,
         position_ids: bool = False,
@@ -95,6 +98,9 @@ class Loader:
             check_callable("collate_fn", collate_fn)
             if collator != Collator():
                 raise ValueError("shift_labels, position_ids and cu_seqlens set up the default collate_fn")
+        if transform is not None:
+            check_callable("transform", transform)
+        self._transform = transform
         self._make_batch = BatchMaker(collate_fn, collator, self.pipe.row_length)
         wanted = {SOURCE: sources, POSITIONS: self._make_batch.collator.wants_positions}
         self._extras = frozenset(extra for extra, is_wanted in wanted.items() if is_wanted)
@@ -140,8 +146,8 @@ class Loader:
 
     @property
     def weights(self) -> dict[str, float]:
-        """Each source's weight once all pending changes are in force."""
-        return live.latest_weights(self.pipe, self._changes)
+        """Each source's weight once all pending changes are in force; a scheduled one's at the next step."""
+        return live.latest_weights(self.pipe, self._changes, self.step)
 
     def __iter__(self) -> Iterator[Any]:
         try:
@@ -173,7 +179,7 @@ class Loader:
             step, failure = self._running_stream().next(), None
         except Exception as error:
             step, failure = Step([], [], 0, 0, False, self._position), error
-        samples, labels, alive = self._agree(step, failure)
+        samples, labels, alive, sequences, cut = self._agree(step, failure)
         self._waited += time.perf_counter() - started
         whole = self._sync or self._plan.world_size == 1
         expected = range(self._plan.step_size) if whole else self._plan.slots
@@ -185,12 +191,13 @@ class Loader:
         for info in step.infos:
             info.step_samples, info.step_tokens = round(samples * scale), round(labels * scale)
             info.loss_divisor = max(info.step_tokens, 1) / self._plan.world_size
+            info.step_sequences, info.step_tokens_cut = sequences if whole else None, round(cut * scale)
         self._current = step
         return True
 
     def _agree(self, step: Step, failure: Exception | None) -> list[int]:
         """Sums the step's counts over the ranks. If one has failed, all raise."""
-        own = [step.samples, step.labels, step.alive]
+        own = [step.samples, step.labels, step.alive, step.sequences, step.labels_cut]
         if not self._sync:
             if failure:
                 raise failure
@@ -222,7 +229,9 @@ class Loader:
     def _start(self, run: Run, recipe: State, plan: Plan, position: Position, changes: live.Changes) -> None:
         """Opens the lanes, and changes the loader only if that works."""
         run.timeline = position.timeline
-        stream = StepStream(self.pipe, run, plan, position, self._make_batch, self._prefetch, self._pin)
+        stream = StepStream(
+            self.pipe, run, plan, position, self._make_batch, self._transform, self._prefetch, self._pin
+        )
         self.close()
         self._stream, self._stop_stream = stream, weakref.finalize(self, stream.close)
         self._recipe, self._plan, self._position = orjson.dumps(recipe, option=orjson.OPT_SORT_KEYS), plan, position
@@ -233,7 +242,8 @@ class Loader:
         if self._stream is not None:
             self._stream.run.weight_changes = live.by_position(changes, self._position.timeline)
         shape = [self.global_batch_size, self.lanes, self.batches_per_step, self.epoch]
-        self._agreement = int(json_digest([digest(self._recipe or b""), self.weights, shape])[:10], 16)
+        weights = live.latest_weights(self.pipe, changes)
+        self._agreement = int(json_digest([digest(self._recipe or b""), weights, shape])[:10], 16)
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch, unless the loader is in that epoch already, as after a resume."""

@@ -1,6 +1,7 @@
 """Running one rank's lanes, a step at a time, ahead of the training loop."""
 
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +9,19 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torchdata.nodes import BaseNode, PinMemory, Prefetcher
 
 from ..core.context import Context, Run
-from ..core.cursor import State
+from ..core.cursor import State, call
+from ..core.packs import Pack
 from ..core.pipe import Pipe
 from ..core.process import Forks
 from ..core.samples import SOURCE, token_count
-from .batch import BatchInfo
+from .batch import Batch, BatchInfo
 from .checkpoint import Position
 from .collate import BatchMaker
 from .plan import Plan
 
 _HOLE: Any = object()
+
+Transform = Callable[[Any, BatchInfo], Any]
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Step:
     labels: int
     alive: bool  # Whether a later step may hold samples.
     after: Position
+    sequences: int = 0  # With packs opened, and with those handed out before a resume.
+    labels_cut: int = 0
 
     def pin_memory(self) -> "Step":
         self.batches = [pin_memory(batch) for batch in self.batches]
@@ -50,8 +56,11 @@ class _Lane:
 class _Steps(BaseNode[Step | BaseException]):
     """Errors come as items, since the prefetcher would rewrite their messages."""
 
-    def __init__(self, pipe: Pipe, run: Run, plan: Plan, position: Position, make_batch: BatchMaker) -> None:
+    def __init__(
+        self, pipe: Pipe, run: Run, plan: Plan, position: Position, make_batch: BatchMaker, transform: Transform | None
+    ) -> None:
         super().__init__()
+        self._transform = transform
         self._run, self._plan, self._position, self._make_batch = run, plan, position, make_batch
         self._has_rows, self._endless = pipe.row_length is not None, pipe.endless
         self._lanes: dict[int, _Lane] = {}
@@ -96,7 +105,7 @@ class _Steps(BaseNode[Step | BaseException]):
                     lane.ended = True
                 else:
                     lane.samples += 1
-                    lane.tokens += token_count(item) or 0
+                    lane.tokens += item.tokens() if type(item) is Pack else token_count(item) or 0
                 items.append(item)
                 numbers.append(number)
         first = plan.slots.start - plan.bundles.start * plan.bundle_size
@@ -105,6 +114,7 @@ class _Steps(BaseNode[Step | BaseException]):
     def _step(self) -> Step:
         plan, position = self._plan, self._position
         items, numbers = self._pull()
+        sequences = sum(len(item) if type(item) is Pack else item is not _HOLE for item in items)
         for slot in position.handed_out:
             if slot in plan.slots:
                 items[slot - plan.slots.start] = _HOLE
@@ -113,16 +123,23 @@ class _Steps(BaseNode[Step | BaseException]):
             position.timeline, position.step + 1, position.epoch, position.epoch_start, lanes=lanes
         )
         step = Step([], [], 0, 0, self._endless or not all(lane.ended for lane in self._lanes.values()), self._position)
+        step.sequences = sequences
         for index, slots in enumerate(plan.batches):
             filled = [slot - plan.slots.start for slot in slots if items[slot - plan.slots.start] is not _HOLE]
             samples = [items[i] for i in filled]
-            sources = [_take_source(sample) for sample in samples] if SOURCE in self._run.extras else None
-            batch, labels = self._make_batch(samples, len(slots) or 1, not samples and self._expects_tokens())
+            rows = _unpacked(samples)
+            sources = [_take_source(row) for row in rows] if SOURCE in self._run.extras else None
+            fillers = (len(slots) or 1) - len(samples)
+            batch, labels = self._make_batch(rows, len(rows) + fillers, not samples and self._expects_tokens())
             last = index == len(plan.batches) - 1
+            info = BatchInfo(position.step, position.epoch, index, last, samples, [numbers[i] for i in filled], sources)
+            info.step_size = plan.step_size
+            if self._transform is not None:
+                batch, before = _transformed(self._transform, batch, info), labels
+                labels = self._make_batch.count_labels(batch) if samples and isinstance(batch, Batch) else 0
+                step.labels_cut += before - labels
             step.batches.append(batch)
-            step.infos.append(
-                BatchInfo(position.step, position.epoch, index, last, samples, [numbers[i] for i in filled], sources)
-            )
+            step.infos.append(info)
             step.samples += len(samples)
             step.labels += labels
         return step
@@ -146,6 +163,17 @@ class _Steps(BaseNode[Step | BaseException]):
             self._busy.release()
 
 
+def _unpacked(samples: list[Any]) -> list[Any]:
+    if Pack not in map(type, samples):
+        return samples
+    return [row for sample in samples for row in (sample if type(sample) is Pack else [sample])]
+
+
+def _transformed(transform: Transform, batch: Any, info: BatchInfo) -> Any:
+    batch = call(lambda batch: transform(batch, info), batch)
+    return Batch(batch) if isinstance(batch, Mapping) else batch
+
+
 def _take_source(sample: Any) -> str | None:
     return sample.pop(SOURCE, None) if hasattr(sample, "keys") and SOURCE in sample else None
 
@@ -154,10 +182,18 @@ class StepStream:
     """Opens the lanes at once. Its threads start with the first step that is asked for."""
 
     def __init__(
-        self, pipe: Pipe, run: Run, plan: Plan, position: Position, make_batch: BatchMaker, prefetch: int, pin: bool
+        self,
+        pipe: Pipe,
+        run: Run,
+        plan: Plan,
+        position: Position,
+        make_batch: BatchMaker,
+        transform: Transform | None,
+        prefetch: int,
+        pin: bool,
     ) -> None:
         self.run, self._forks = run, Forks.count
-        self._steps = _Steps(pipe, run, plan, position, make_batch)
+        self._steps = _Steps(pipe, run, plan, position, make_batch, transform)
         self._pin_here = pin and not prefetch
         self._nodes: list[Any] = [self._steps]
         if prefetch - pin > 0:  # The pinning thread holds a step of its own.

@@ -1,0 +1,199 @@
+"""The stage that passes over items which are too hard for the step."""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import MAX_REJECTED, Cursor, StageCursor, State, call
+from ..core.errors import DataError, check_callable, check_int
+from ..core.pipe import Pipe
+from ..core.stage import Stage, pipe_method
+from ..core.state import function_name
+from ..stages.stepping import Steps, check_step_size
+from .metrics import Field, Metric, check_value
+from .percentiles import Percentile
+from .schedules import Schedule
+
+Measure = Metric | Percentile | str
+
+
+@pipe_method
+def curriculum_filter(
+    pipe: IterDataPipe,
+    metric: Measure | Mapping[str, Measure],
+    schedule: Schedule | Mapping[str, Schedule],
+    samples_per_step: int | None = None,
+    *,
+    max_rejected: int = MAX_REJECTED,
+) -> Pipe:
+    """Keeps the items whose `metric` is at most `schedule(step)`, and counts the others as "too_hard".
+
+    Args:
+        metric: A function of an item, the name of a record's field, or a `Percentile`. With dicts of
+            metrics and schedules by the same names, an item must pass them all.
+        schedule: A function of the step, counted from 1.
+        samples_per_step: The items in a step over all ranks. A Loader's own steps take its place.
+        max_rejected: So many rejections in a row raise DataError, as does a whole pass of them.
+    """
+    if isinstance(metric, Mapping) and isinstance(schedule, Mapping):
+        if not metric or metric.keys() != schedule.keys():
+            raise ValueError(f"each metric needs a schedule: got metrics {list(metric)} and schedules {list(schedule)}")
+        rules = [_rule(name, metric[name], schedule[name]) for name in sorted(metric)]
+    elif isinstance(metric, Mapping) or isinstance(schedule, Mapping):
+        raise TypeError("give one metric and one schedule, or a dict of each")
+    else:
+        rules = [_rule(None, metric, schedule)]
+    return CurriculumFilter(pipe, rules, samples_per_step, max_rejected)
+
+
+@dataclass(frozen=True)
+class _Rule:
+    name: str
+    metric: Metric
+    schedule: Schedule
+    percentile: Percentile | None
+
+
+def _rule(name: str | None, measure: Measure, schedule: Schedule) -> _Rule:
+    percentile = measure if isinstance(measure, Percentile) else None
+    metric = (
+        measure.metric if isinstance(measure, Percentile) else Field(measure) if isinstance(measure, str) else measure
+    )
+    check_callable("metric", metric)
+    check_callable("schedule", schedule)
+    # An object's own __name__ may read files.
+    plain_name = metric.name if isinstance(metric, Field) else getattr(metric, "__qualname__", type(metric).__name__)
+    return _Rule(name or plain_name.rpartition("<locals>.")[2], metric, schedule, percentile)
+
+
+class CurriculumFilter(Stage):
+    stage = "curriculum_filter"
+
+    def __init__(self, source: IterDataPipe, rules: list[_Rule], step_size: int | None, max_rejected: int) -> None:
+        super().__init__(source)
+        self.rules, self.samples_per_step = rules, check_step_size(step_size)
+        self.max_rejected = check_int("max_rejected", max_rejected, 1)
+
+    @property
+    def clocked(self) -> bool:
+        return True
+
+    def settings(self, run: Run) -> State:
+        return {
+            "metrics": [function_name(rule.metric) for rule in self.rules],
+            "schedules": [function_name(rule.schedule) for rule in self.rules],
+            "percentiles": [rule.percentile and rule.percentile.settings() for rule in self.rules],
+            "samples_per_step": self.samples_per_step,
+        }
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        steps = Steps(self.stage, context, self.samples_per_step)
+        return _CurriculumCursor(self.open_source(context, state), self, steps, context, state)
+
+
+@dataclass(slots=True)
+class _Limit:
+    """A rule in one step."""
+
+    rule: _Rule
+    difficulty: float
+    value: float
+    tie: float = math.inf
+    easiest: float = math.inf  # Of the values that it turned away.
+
+    def admits(self, item: Any) -> bool:
+        rule = self.rule
+        value = call(rule.metric, item)
+        if type(value) is not int:
+            value = check_value(rule.name, value)
+        if value < self.value:
+            return True
+        if value == self.value and (rule.percentile is None or rule.percentile.tie_breaker(item) <= self.tie):
+            return True
+        self.easiest = min(self.easiest, value)
+        return False
+
+    def __str__(self) -> str:
+        meaning = f" (values up to {self.value})" if self.rule.percentile else ""
+        easiest = f"the easiest value it turned away was {self.easiest}"
+        outcome = "it turned nothing away" if self.easiest == math.inf else easiest
+        return f"the difficulty of {self.rule.name!r} is {self.difficulty}{meaning}, and {outcome}"
+
+
+class _CurriculumCursor(StageCursor):
+    def __init__(
+        self, source: Cursor, pipe: CurriculumFilter, steps: Steps, context: Context, state: State | None
+    ) -> None:
+        super().__init__(source)
+        self._pipe, self._steps, self._context, self._clock = pipe, steps, context, context.clock
+        self._rejected = state["counts"]["too_hard"] if state else 0
+        self._admitted = state["admitted"] if state else False
+        self._limits: list[_Limit] = []
+        self._step = self._start = self._stop = 0
+        self._last_position, self._pulled_ahead = -1, False
+
+    def __next__(self) -> Any:
+        position = self._clock.position
+        if not self._start <= position < self._stop:
+            self._enter_step(position)
+        elif position == self._last_position:
+            self._pulled_ahead = True
+        self._last_position, rejected = position, 0
+        for item in self._source:
+            for limit in self._limits:
+                if not limit.admits(item):
+                    break
+            else:
+                self._admitted = True
+                return item
+            self._rejected += 1
+            rejected += 1
+            if rejected == self._pipe.max_rejected:
+                raise self._starved(f"{rejected:,} items in a row")
+        if rejected and not self._admitted and not self._another_share_has_any():
+            raise self._starved("the items of a whole pass")
+        raise StopIteration
+
+    def _enter_step(self, position: int) -> None:
+        self._step, self._start, self._stop = self._steps.at(position)
+        before, self._limits = self._limits, [self._limit(rule) for rule in self._pipe.rules]
+        for old, new in zip(before, self._limits, strict=False):
+            if self._pulled_ahead and new.difficulty < old.difficulty:
+                self._context.run.warn_once(
+                    f"the difficulty of {new.rule.name!r} has fallen, and a stage after curriculum_filter may hold "
+                    "harder items from before. Put a curriculum that falls last in the recipe"
+                )
+
+    def _limit(self, rule: _Rule) -> _Limit:
+        difficulty = check_value(f"schedule of {rule.name}", call(rule.schedule, self._step))
+        if rule.percentile is None:
+            return _Limit(rule, difficulty, difficulty)
+        run = self._context.run
+        make = partial(rule.percentile.thresholds, rule.name, self._pipe.source, run)
+        return _Limit(rule, difficulty, *run.shared((self._pipe, "thresholds", rule.name), make)(difficulty))
+
+    def _another_share_has_any(self) -> bool:
+        """One lane's share of a small source may be all hard by chance."""
+        context = self._context
+        for offset in range(1, context.lanes):
+            other = replace(context, lane=(context.lane + offset) % context.lanes)
+            with closing(self._pipe.source.open(other)) as cursor:
+                for item in islice(cursor, self._pipe.max_rejected):
+                    if all(limit.admits(item) for limit in self._limits):
+                        return True
+        return False
+
+    def _starved(self, what: str) -> DataError:
+        where = f" in source {self._context.path[:-1]!r}" if self._context.path else ""
+        limits = "; ".join(map(str, self._limits))
+        return DataError(f"at step {self._step}, the curriculum{where} admits none of {what}: {limits}")
+
+    def state(self) -> State:
+        return {"source": self._source.state(), "admitted": self._admitted, "counts": {"too_hard": self._rejected}}

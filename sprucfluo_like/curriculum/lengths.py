@@ -1,0 +1,80 @@
+"""Sequence-length curricula, which cut collated batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..core.errors import DataError, check_callable, check_choice, check_int
+from ..core.samples import POSITIONS
+from .schedules import Schedule
+
+
+class LengthCurriculum:
+    """Cuts rows to `schedule(step)` tokens. Pass it as a Loader's `transform`, or call `cut`.
+
+    "truncate" keeps the start of each row. "reshape" makes more, shorter rows of about the same
+    tokens. With `extra_token`, rows carry one more token, for labels that are shifted later.
+    """
+
+    def __init__(self, schedule: Schedule, mode: str = "truncate", *, extra_token: bool = False) -> None:
+        check_callable("schedule", schedule)
+        self.schedule, self.mode = schedule, check_choice("mode", mode, ("truncate", "reshape"))
+        self.extra_token = bool(extra_token)
+
+    def __call__(self, batch: Any, info: Any) -> Any:
+        return self.cut(batch, info.step + 1) if info.samples or len(batch) else batch
+
+    def cut(self, batch: Any, step: int) -> Any:
+        """A tensor of rows, or a dict with "input_ids", as it should be at a step counted from 1."""
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
+        if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
+            raise DataError("a length curriculum takes a 2-D tensor of rows, or a batch with one as 'input_ids'")
+        width = check_int(f"the length at step {step}", self.schedule(step), 1) + self.extra_token
+        if width >= ids.shape[1]:
+            return batch
+        rows, starts = self._pieces(len(ids), ids.shape[1], width)
+
+        def cut_field(key: str, value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or key == "cu_seqlens":
+                return value
+            if key == "attention_mask" and value.ndim > 2:
+                raise DataError("a length curriculum can't cut a square attention mask; make the mask after it")
+            if key == POSITIONS:
+                value = value.expand_as(ids)
+            if value.shape[:2] == ids.shape:
+                return value[rows[:, None], starts[:, None] + torch.arange(width)]
+            return value[rows] if value.shape[:1] == ids.shape[:1] else value
+
+        if not isinstance(batch, Mapping):
+            return cut_field("", batch)
+        fields = {key: cut_field(key, value) for key, value in batch.items()}
+        _mend(fields, starts > 0)
+        return fields
+
+    def _pieces(self, count: int, full: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The row and the first column of each new row."""
+        rows = torch.arange(count)
+        if self.mode == "truncate":
+            return rows, torch.zeros_like(rows)
+        each, kept = full // width, -(-count * full // width)
+        if self.extra_token and kept > 1:
+            kept -= kept % 2
+        starts = torch.cat([(torch.arange(each) * width).repeat(count), torch.full_like(rows, full - width)])
+        return torch.cat([rows.repeat_interleave(each), rows])[:kept], starts[:kept]
+
+
+def _mend(fields: dict[str, Any], moved: torch.Tensor) -> None:
+    """Makes the fields that describe rows true of the new ones. `moved` rows began inside an old one."""
+    if isinstance(mask := fields.get("attention_mask"), torch.Tensor) and "labels" in fields:
+        mask[~mask.bool().any(1)] = 1  # A row that attends to nothing gives NaN in some kernels.
+    if isinstance(positions := fields.get(POSITIONS), torch.Tensor):
+        columns = torch.arange(positions.shape[1], device=positions.device, dtype=positions.dtype)
+        positions[moved] = torch.minimum(positions[moved], columns)
+    if "cu_seqlens" in fields:
+        if positions is None:
+            raise DataError("a length curriculum needs 'position_ids' to cut a batch with 'cu_seqlens'")
+        begins = positions == 0
+        begins[:, 0] = True
+        bounds = torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().flatten().to(torch.int32)
+        fields.update(cu_seqlens=bounds, max_seqlen=int(bounds.diff().max()))

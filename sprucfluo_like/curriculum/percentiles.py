@@ -1,0 +1,112 @@
+"""Percentiles of a metric, as thresholds that a stream can test each item against."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..core.context import Context, Run
+from ..core.cursor import State, call
+from ..core.errors import DataError, check_callable, check_int
+from ..core.pipe import Pipe
+from ..core.samples import POSITIONS, SOURCE, token_count
+from ..core.state import function_name
+from ..stages.identity import item_bytes
+from .indexes import Analysis
+from .metrics import Metric, check_value
+
+# An item passes if its value is below the first, or equal to it with a tie-breaker up to the second.
+Threshold = tuple[float, float]
+
+_SHARES = 8  # The places in the corpus that a sample is read from. Part of the stream.
+
+
+class Percentile:
+    """Makes a difficulty `d` mean the easiest `d / scale` of the data by `metric`.
+
+    Args:
+        analysis: The `Analysis` of this metric. Without one, each process reads the same sample of
+            `sample_size` items when it starts, from eight places in the data.
+        seed: Reseeds the upstream shuffles for the sample, and picks among items of equal value.
+        sample_id: An item's number in the analysis. With it, equal values are admitted in that
+            order, as in DeepSpeed, and otherwise by a hash of their content.
+    """
+
+    def __init__(
+        self,
+        metric: Metric,
+        analysis: Analysis | None = None,
+        *,
+        scale: int = 100,
+        sample_size: int = 10_000,
+        seed: int = 0,
+        sample_id: Metric | None = None,
+    ) -> None:
+        check_callable("metric", metric)
+        if not (analysis is None or isinstance(analysis, Analysis)):
+            raise TypeError(f"analysis must be an Analysis(folder, name), not a {type(analysis).__name__}")
+        if sample_id is not None:
+            check_callable("sample_id", sample_id)
+        self.metric, self.analysis, self.sample_id = metric, analysis, sample_id
+        self.scale, self.sample_size = check_int("scale", scale, 1), check_int("sample_size", sample_size, 1)
+        self.seed = check_int("seed", seed)
+
+    def settings(self) -> State:
+        return {
+            "scale": self.scale,
+            "thresholds": self.analysis.fingerprint if self.analysis else f"a sample of {self.sample_size}",
+            "seed": str(self.seed),
+            "sample_id": self.sample_id and function_name(self.sample_id),
+        }
+
+    def tie_breaker(self, item: Any) -> int:
+        if self.sample_id is not None:
+            return check_value("sample_id", call(self.sample_id, item))
+        if token_count(item) is not None:
+            item = np.asarray(item["input_ids"], "<i8").tobytes()
+        elif isinstance(item, Mapping):  # What a consumer asks for must not change the stream.
+            item = {key: value for key, value in item.items() if key not in (SOURCE, POSITIONS)}
+        try:
+            return xxhash.xxh3_64_intdigest(item_bytes(item), self.seed % 2**64)
+        except TypeError as error:
+            raise DataError(f"Percentile: {error}; pass sample_id= to order items of equal value") from None
+
+    def thresholds(self, name: str, source: Pipe, run: Run) -> Callable[[float], Threshold]:
+        """The function from a difficulty to its threshold."""
+        if self.analysis is None:
+            ranked = self._sample(name, source, run)
+            size, at_rank = len(ranked), ranked.__getitem__
+        else:
+            size, at_rank = self.analysis.size, self._in_analysis  # type: ignore[assignment]
+
+        def threshold(difficulty: float) -> Threshold:
+            if difficulty >= self.scale or not size:
+                return math.inf, math.inf
+            if difficulty <= 0:
+                return -math.inf, -math.inf
+            return at_rank(max(int(size * difficulty // self.scale), 1) - 1)
+
+        return threshold
+
+    def _in_analysis(self, rank: int) -> Threshold:
+        assert self.analysis is not None
+        value, sample_id, share = self.analysis.at_rank(rank)
+        return value, sample_id if self.sample_id else share * 2**64
+
+    def _sample(self, name: str, source: Pipe, outer: Run) -> list[Threshold]:
+        """Read in a run of its own, so that it is the same in any lane, at any step and after any resume."""
+        with closing(Run()) as run:
+            run.timeline = outer.timeline
+
+            def read(shares: int) -> Iterator[Threshold]:
+                for share in range(shares):
+                    with closing(source.open(Context(share, shares, epochs=(self.seed,), run=run))) as cursor:
+                        for item in islice(cursor, len(range(share, self.sample_size, shares))):
+                            yield check_value(name, call(self.metric, item)), self.tie_breaker(item)
+
+            # A tiny source may not fill a row in any share.
+            return sorted(read(_SHARES if source.sharding == {True} else 1)) or sorted(read(1))

@@ -1,0 +1,131 @@
+"""Difficulties and weights as functions of the step. The first step is 1, and no schedule has a state."""
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from ..core.errors import check_callable, check_int, check_weight
+from ..core.state import function_name
+
+Schedule = Callable[[int], float]
+
+
+class Described:
+    """A callable whose settings belong in a recipe's fingerprint, which knows functions by name."""
+
+    @property
+    def __name__(self) -> str:
+        return repr(self)
+
+
+@dataclass(frozen=True)
+class FixedRoot(Described):
+    """Rises as `(step / total_steps) ** (1 / degree)`, in multiples of `difficulty_step`, within its two ends."""
+
+    min_difficulty: int
+    max_difficulty: int
+    total_steps: int
+    difficulty_step: int = 1
+    degree: float = 2
+
+    def __post_init__(self) -> None:
+        check_int("max_difficulty", self.max_difficulty, check_int("min_difficulty", self.min_difficulty))
+        check_int("total_steps", self.total_steps, 1)
+        check_int("difficulty_step", self.difficulty_step, 1)
+        if isinstance(self.degree, bool) or not isinstance(self.degree, (int, float)) or not 0 < self.degree < math.inf:
+            raise ValueError(f"degree must be a number above 0, not {self.degree!r}")
+
+    def __call__(self, step: int) -> int:
+        low, high = self.min_difficulty, self.max_difficulty
+        # DeepSpeed's order of operations: exact arithmetic would differ from it at some steps.
+        value = math.floor((check_int("step", step, 0) / self.total_steps) ** (1 / self.degree) * (high - low) + low)
+        return max(low, min(value - value % self.difficulty_step, high))
+
+
+@dataclass(frozen=True)
+class FixedLinear(FixedRoot):
+    """Rises in a straight line, in multiples of `difficulty_step`, within its two ends."""
+
+    degree: float = field(default=1, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class FixedDiscrete(Described):
+    """`levels[i]` up to and including `last_steps[i]`, then the last level.
+
+    It stays at the first level that reaches `max_difficulty`.
+    """
+
+    levels: Sequence[float]
+    last_steps: Sequence[int]
+    max_difficulty: float = math.inf
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "levels", tuple(self.levels))
+        object.__setattr__(self, "last_steps", tuple(check_int("a last step", step, 0) for step in self.last_steps))
+        if not all(isinstance(level, (int, float)) and not math.isnan(level) for level in self.levels):
+            raise ValueError(f"levels must be numbers, not {self.levels}")
+        if len(self.levels) != len(self.last_steps) + 1:
+            raise ValueError(f"there must be one level more than last steps, not {self.levels} and {self.last_steps}")
+        if any(earlier >= later for earlier, later in pairwise(self.last_steps)):
+            raise ValueError(f"the last steps must rise, not be {self.last_steps}")
+
+    def __call__(self, step: int) -> float:
+        first = bisect.bisect_left(self.last_steps, min(step, 1))
+        reached = self.levels[first : bisect.bisect_left(self.last_steps, step) + 1]
+        return next((level for level in reached if level >= self.max_difficulty), reached[-1])
+
+
+class Custom(Described):
+    """`function(step)`, which stays at the first value that reaches `max_difficulty`.
+
+    A plain function is a schedule too; this adds only the staying.
+    """
+
+    def __init__(self, function: Schedule, max_difficulty: float) -> None:
+        check_callable("function", function)
+        self.function, self.max_difficulty = function, max_difficulty
+        # The last step looked at, and its value. One tuple, since a prefetching thread shares it.
+        self._seen: tuple[int, float] = (0, -math.inf)
+
+    def __call__(self, step: int) -> float:
+        seen, value = self._seen
+        if step < max(seen, 1):
+            return self.function(step)
+        while seen < step and value < self.max_difficulty:
+            seen, value = seen + 1, self.function(seen + 1)
+        self._seen = seen, value
+        return value
+
+    def __repr__(self) -> str:
+        return f"Custom({function_name(self.function)}, max_difficulty={self.max_difficulty})"
+
+
+class WeightStages(Described):
+    """A weight for `sf.mix`, as `{first step: weight}`. It is zero before the first of them."""
+
+    def __init__(self, points: Mapping[int, float]) -> None:
+        if not isinstance(points, Mapping) or not points:
+            raise TypeError(f"{type(self).__name__} takes a dict such as {{1: 0.9, 5000: 0.2}}, not {points!r}")
+        checked = sorted((check_int("a step", step, 0), check_weight(f"step {step}", w)) for step, w in points.items())
+        self.steps, self.weights = zip(*checked, strict=True)
+
+    def __call__(self, step: int) -> float:
+        index = bisect.bisect_right(self.steps, step)
+        return self.weights[index - 1] if index else 0.0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({dict(zip(self.steps, self.weights, strict=True))})"
+
+
+class WeightRamp(WeightStages):
+    """A weight for `sf.mix` that runs straight between `{step: weight}` points, and level outside them."""
+
+    def __call__(self, step: int) -> float:
+        index = bisect.bisect_right(self.steps, step)
+        if index in (0, len(self.steps)):
+            return self.weights[max(index - 1, 0)]
+        (start, stop), (before, after) = self.steps[index - 1 : index + 1], self.weights[index - 1 : index + 1]
+        return before + (after - before) * ((step - start) / (stop - start))
