@@ -226,8 +226,11 @@ class DataEfficiency:
         """Each metric's difficulty at a step counted from 1."""
         return {name: schedule(step) for name, schedule in self.schedules.items()}
 
-    def apply(self, pipe: IterDataPipe, samples_per_step: int | None = None) -> Pipe:
-        """The pipe repeated `num_epochs` times under a curriculum, then filtered, then batched by tokens."""
+    def apply(self, pipe: IterDataPipe, samples_per_step: int | None = None, **packing: Any) -> Pipe:
+        """The pipe repeated `num_epochs` times under a curriculum, then filtered, then batched by tokens.
+
+        `packing` holds more options for `batch_by_tokens`, such as `buffer_size`.
+        """
         pipe = as_pipe(pipe)
         if self._epochs is not None and not pipe.endless:
             pipe = cycle(pipe, self._epochs)
@@ -236,7 +239,7 @@ class DataEfficiency:
         if self._measures:
             schedules = {name: self.schedules[name] for name in self._measures}
             pipe = curriculum_filter(pipe, self._measures, schedules, samples_per_step)
-        return batch_by_tokens(pipe, **self._packing) if self._packing else pipe
+        return batch_by_tokens(pipe, **{**self._packing, **packing}) if self._packing else pipe
 
     def loader_options(self, world_size: int | None = None) -> dict[str, Any]:
         """For `sf.Loader`: the length curriculum, `pin_memory`, and the batch sizes that the config has."""

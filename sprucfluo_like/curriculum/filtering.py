@@ -15,7 +15,7 @@ from ..core.cursor import MAX_REJECTED, Cursor, StageCursor, State, call
 from ..core.errors import DataError, check_callable, check_int
 from ..core.pipe import Pipe
 from ..core.stage import Stage, pipe_method
-from ..core.state import function_name
+from ..core.state import function_name, json_digest
 from ..stages.stepping import Steps, check_step_size
 from .metrics import Field, Metric, check_value
 from .percentiles import Percentile
@@ -86,7 +86,10 @@ class CurriculumFilter(Stage):
         return True
 
     def settings(self, run: Run) -> State:
+        sampled = any(rule.percentile and not rule.percentile.analysis for rule in self.rules)
         return {
+            # A resume may change a mix's weights. That would move the thresholds that held items passed.
+            "sampled_mix": json_digest(self.source.recipe(run)) if sampled and self.source.clocked else None,
             "metrics": [function_name(rule.metric) for rule in self.rules],
             "schedules": [function_name(rule.schedule) for rule in self.rules],
             "percentiles": [rule.percentile and rule.percentile.settings() for rule in self.rules],

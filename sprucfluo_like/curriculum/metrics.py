@@ -23,7 +23,7 @@ def length(item: Any) -> int:
         return len(item)
     if (tokens := token_count(item)) is not None:
         return tokens
-    sized = item.get("text") if isinstance(item, Mapping) else item
+    sized: Any = item.get("text") if isinstance(item, Mapping) else item
     if not hasattr(sized, "__len__"):
         raise DataError(f"length needs a text, 'input_ids' or a 'text' field, and got {_outline(item)}")
     return len(sized)
