@@ -1,19 +1,15 @@
 """Pipes: immutable recipes that open cursors."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import IterDataPipe
 
 from .context import Context, Run, process_context, process_rank
 from .cursor import Cursor, State
-from .iterator import PipeIterator
+from .iterator import PipeIterator, ambient_opener
 from .process import called_from
-
-# Set while a foreign pipe is pulled, so that our pipes inside it open in the puller's lane.
-ambient_opener: ContextVar[Callable[["Pipe"], Iterator[Any]] | None] = ContextVar("opener", default=None)
 
 
 class Pipe(IterDataPipe):
@@ -24,6 +20,10 @@ class Pipe(IterDataPipe):
     own_methods: ClassVar[dict[str, Callable[..., Any]]] = {}
     # False where lanes or a replay would see upstream items under different clocks.
     passes_clock: ClassVar[bool] = True
+    # What a cache must know of a stage: whether its settings can't vouch for its output, and
+    # whether the output differs from epoch to epoch.
+    runs_user_code = False
+    reads_epoch = False
 
     if TYPE_CHECKING:  # Assigned below the class.
 
@@ -36,6 +36,10 @@ class Pipe(IterDataPipe):
         """All that decides this stage's output, as JSON data. Never a credential or a location."""
         return {}
 
+    def contents(self, run: Run) -> Any:
+        """More JSON data for a cache's key: what shows a change, but would be too strict to bar a resume."""
+        return None
+
     @property
     def inputs(self) -> Mapping[str, "Pipe"]:
         """The upstream pipes by name. A stage's only input has the name ""."""
@@ -45,6 +49,11 @@ class Pipe(IterDataPipe):
     def endless(self) -> bool:
         """Whether no lane can ever end."""
         return False
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether some lane may never end."""
+        return self.endless or any(pipe.unbounded for pipe in self.inputs.values())
 
     @property
     def clocked(self) -> bool:

@@ -69,6 +69,7 @@ class TokenBatches(Stage):
         self.buffer_size = check_int("buffer_size", buffer_size, self.fewest)
         self.drop_undersized, self.measure = bool(drop_undersized), measure
         self.buffered = self.order != "dataloader" or self.fewest > 1
+        self.runs_user_code, self.reads_epoch = measure is not metrics.length, self.order == "random"
 
     def settings(self, run: Run) -> State:
         return {

@@ -43,6 +43,7 @@ def mix(
 
 class Mix(Pipe):
     stage = "mix"
+    reads_epoch = True
 
     def __init__(
         self, sources: Sources, seed: int, by: str, on_exhausted: str, samples_per_step: int | None = None

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from ..core.context import Run
@@ -13,7 +14,7 @@ from .connect import check_installed
 from .files import Entry, Store
 from .local import LocalStore, local_path
 from .options import Network
-from .paths import is_local, is_stray, redact
+from .paths import is_local, is_stray, may_match, redact
 
 _HTTP = ("http://", "https://")
 
@@ -26,6 +27,8 @@ class Locations:
     fsspec_options: dict[str, Any]
     expand_globs: bool | None = None
     network: Network = Network()
+    members: str | None = None  # A glob for the files to take from folders.
+    cache: tuple[Path, int] | None = None  # A folder and a size.
 
     def __post_init__(self) -> None:
         for url in {_store_key(pattern) for pattern in self.patterns}:
@@ -43,10 +46,15 @@ class Locations:
             return LocalStore()
         from .filesystem import FileSystemStore
         from .http import HttpStore
+        from .hub import HubStore
+        from .shard_cache import ShardCache
 
-        if url.startswith(_HTTP):
-            return HttpStore(run, self.network, self.fsspec_options)
-        return FileSystemStore(run, self.network, url, self.fsspec_options)
+        kind = HubStore if url.startswith("hf://") else FileSystemStore
+        network, options = self.network, self.fsspec_options
+        store = HttpStore(run, network, options) if url.startswith(_HTTP) else kind(run, network, url, options)
+        if self.cache is not None:
+            store.wrap_reader = ShardCache(*self.cache, run).wrap
+        return store
 
     def is_glob(self, url: str) -> bool:
         if self.expand_globs is False:
@@ -70,16 +78,19 @@ class Locations:
         return entries
 
     def _expand(self, store: Store, url: str, is_glob: bool, run: Run) -> list[Entry]:
-        if is_glob:
-            found = {entry.path: entry for entry in store.glob(url)}
-            strays = [path for path in found if is_stray(re.split(r"[/\\]", path)[-1])]
-        elif self.expand_globs is False:
+        if self.expand_globs is False:
             raise DataError(f"{redact(url)}: is a folder, and expand_globs is False")
-        else:
-            found = store.walk(url)
-            strays = [name for name in found if is_stray(name)]
+        matched = store.glob(url) if is_glob else {url: None}
+        found = {name: entry for name, entry in matched.items() if entry}
+        strays = [name for name in found if is_stray(re.split(r"[/\\]", name)[-1])]
+        for folder in sorted(matched.keys() - found.keys()):
+            for name, entry in store.walk(folder).items():
+                if may_match(name, self.members):
+                    found[entry.path] = entry
+                    strays += [entry.path] * is_stray(name)
         if strays:
-            shown = ", ".join(map(redact, sorted(strays)[:5]))
+            strays = sorted(set(strays))
+            shown = ", ".join(map(redact, strays[:5]))
             run.warn_once(f"{redact(url)}: leaving out {len(strays)} files that are not data: {shown}")
         names = sorted(found.keys() - set(strays), key=lambda name: name.replace(os.sep, "/"))
         if not names:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing", "loader", "curriculum"]
+SUITES = ["stream", "mixing", "loader", "stores", "curriculum"]
 
 
 def default_corpus():

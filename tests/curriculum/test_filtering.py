@@ -174,6 +174,11 @@ def test_stages_that_hide_the_clock_are_refused(hide, pipe):
             read(hide(pipe))
 
 
+def test_a_cache_never_stores_a_curriculum(tmp_path):
+    with pytest.raises(ValueError, match="Put it after that stage"):
+        list(TEN.curriculum_filter("a", RAMP, 2).cache(tmp_path, version=1))
+
+
 def test_bad_input():
     with pytest.raises(ValueError, match="samples_per_step"):
         list(TEN.curriculum_filter("a", RAMP))
