@@ -107,7 +107,9 @@ class Job:
 
         stripes = -(-check_int("workers", workers, 1) // len(self._places))
         tasks = [(part, stripe, stripes) for part in range(len(self._places)) for stripe in range(stripes)]
-        with tqdm(total=len(tasks), desc=", ".join([*self._metrics, *self._sums]), disable=not progress) as bar:
+        with tqdm(
+            total=len(tasks), desc=", ".join([*self._metrics, *self._sums]), miniters=0, disable=not progress
+        ) as bar:
 
             def show(finished: int, samples: int) -> None:
                 bar.set_postfix_str(f"{samples:,} samples measured", refresh=False)

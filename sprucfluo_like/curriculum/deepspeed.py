@@ -232,7 +232,7 @@ class DataEfficiency:
         `packing` holds more options for `batch_by_tokens`, such as `buffer_size`.
         """
         pipe = as_pipe(pipe)
-        if self._epochs is not None and not pipe.endless:
+        if self._epochs is not None and not pipe.unbounded:
             pipe = cycle(pipe, self._epochs)
         elif self._epochs not in (None, 1000):
             logger.warning("num_epochs has no effect: the pipe is endless")

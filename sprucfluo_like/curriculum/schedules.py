@@ -41,7 +41,7 @@ class FixedRoot(Described):
         low, high = self.min_difficulty, self.max_difficulty
         # DeepSpeed's order of operations: exact arithmetic would differ from it at some steps.
         value = math.floor((check_int("step", step, 0) / self.total_steps) ** (1 / self.degree) * (high - low) + low)
-        return max(low, min(value - value % self.difficulty_step, high))
+        return min(max(value - value % self.difficulty_step, low + -low % self.difficulty_step), high)
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class _InOrderCursor(StageCursor):
             if (size := pipe.size_of(item)) > pipe.max_tokens:
                 self._oversize += 1
                 pipe.warn_of_oversize(self._context.run)
-                if pulled - len(pack) >= MAX_REJECTED and pipe.endless:
+                if pulled - len(pack) >= MAX_REJECTED and pipe.unbounded:
                     raise starved(pipe.stage, MAX_REJECTED)
             elif pipe.has_room(len(pack), tokens, size):
                 pack.append(item)
@@ -167,7 +167,7 @@ class _BufferedCursor(BlockCursor):
         if any(len(pack) < pipe.fewest for pack in kept):
             self._run.warn_once(f"some packs can't reach min_batch_size={pipe.fewest}, and go out smaller")
         self._fruitless = 0 if kept else self._fruitless + len(items)
-        if self._fruitless >= MAX_REJECTED and pipe.endless:
+        if self._fruitless >= MAX_REJECTED and pipe.unbounded:
             raise starved(pipe.stage, self._fruitless)
         return (Pack(items[index] for index in pack) for pack in kept)
 

@@ -10,6 +10,7 @@ from torchdata.nodes import BaseNode, PinMemory, Prefetcher
 
 from ..core.context import Context, Run
 from ..core.cursor import State, call
+from ..core.iterator import ambient_opener, open_whole
 from ..core.packs import Pack
 from ..core.pipe import Pipe
 from ..core.process import Forks
@@ -77,6 +78,7 @@ class _Steps(BaseNode[Step | BaseException]):
         return {}  # Each step carries the position after it.
 
     def next(self) -> Step | BaseException:
+        token = ambient_opener.set(open_whole)
         try:
             with self._busy:
                 if self._stopped:
@@ -87,6 +89,7 @@ class _Steps(BaseNode[Step | BaseException]):
                     self._stopped = True
                     return error
         finally:
+            ambient_opener.reset(token)
             if self._stopped:
                 self.close()
 

@@ -42,7 +42,6 @@ def test_schedules_and_analysis_files_equal_deepspeeds(tmp_path):
     result = json.loads((tmp_path / "result.json").read_text())
 
     for settings, theirs in zip(schedules, result["difficulties"], strict=True):
-        expected = [max(value, settings["min_difficulty"]) for value in theirs]  # Theirs can round to below it.
-        assert list(map(curriculum.schedule_from_config(settings), range(1, 120))) == expected, settings
+        assert list(map(curriculum.schedule_from_config(settings), range(1, 120))) == theirs, settings
     assert result["ours"] == result["theirs"] == {kind: rows(tmp_path / "theirs", "m", kind) for kind in KINDS}
     assert curriculum.Analysis(tmp_path / "theirs", "m").fingerprint == ours.fingerprint

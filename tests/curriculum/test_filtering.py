@@ -226,3 +226,10 @@ def test_a_stored_state_resumes():
     for state in (stored["loader"], None):
         seen = World(stored_recipe(), 2, state, global_batch_size=4).run({}, 8)
         assert [[row["input_ids"][:2] for row in seen[key]] for key in sorted(seen)[-16:]] == stored["steps 4 to 7"]
+
+
+def test_a_metric_that_reads_a_pipe_of_its_own_gets_all_of_it(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    pipe = TEN.cycle().curriculum_filter(lambda item: 10 - sum(1 for _ in TEN), constant(0), max_rejected=5)
+    assert next(iter(sf.Loader(pipe, 2)))["id"].tolist() == [1, 3]

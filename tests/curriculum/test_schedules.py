@@ -31,9 +31,9 @@ def test_ramps():
 
 
 def test_rounding_never_goes_below_the_minimum():
-    assert FixedLinear(10, 100, 100, 8)(1) == 10
-    assert FixedLinear(1, 100, 100, 8)(1) == 1
-    assert FixedLinear(100, 512, 10, 16)(0) == 100
+    assert FixedLinear(10, 100, 100, 8)(1) == 16
+    assert FixedLinear(1, 100, 100, 8)(1) == 8
+    assert FixedLinear(100, 512, 10, 16)(0) == 112
 
 
 def test_levels():
