@@ -9,11 +9,11 @@ PIP := $(BIN)/python -m pip install --quiet
 demo: $(VENV)/.run
 	$(BIN)/python docs/examples/demo.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.oracles
 	$(BIN)/python -m pytest -q -n 2
 
 # make bench [CORPUS=folder of .jsonl.zst files] [ONLY="stream mixing"]
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(VENV)/.oracles
 	$(BIN)/python -m tests.benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ONLY)
 
 lint: $(VENV)/.dev
@@ -37,3 +37,9 @@ $(VENV)/.run: pyproject.toml $(VENV)/.torch
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 	$(PIP) "$(TORCH)" -e ".[dev]"
 	touch $@ $(VENV)/.run
+
+# The tools that tests compare with. They stay out of the environment, and run in subprocesses.
+$(VENV)/.oracles: tests/oracles.txt | $(VENV)/.dev
+	rm -rf $(VENV)/oracles
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --no-deps --target $(VENV)/oracles -r tests/oracles.txt
+	touch $@

@@ -1,1 +1,1 @@
-"""From bytes to records."""
+"""From bytes to records. Of the modules here, only `megatron` is public."""

@@ -1,0 +1,155 @@
+"""`sprucfluo prepare`, whole or step by step."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from ..formats.datasets import output_path
+from ..prepare.job import MERGED, SPLITS, load_job
+from ..prepare.listing import list_job
+from ..prepare.merging import merge
+from ..prepare.running import choose_runner, prepare_domains, run_step
+from ..prepare.slurm import write_scripts
+from ..prepare.steps import MERGE, STEPS, row_counts
+from .recipes import UsageError
+
+
+class _AllByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        named = not args or args[0] in self.commands or args[0] in ctx.help_option_names
+        return super().parse_args(ctx, args if named else ["all", *args])
+
+
+app = typer.Typer(
+    cls=_AllByDefault,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Make fixed eval and training sets for each domain. `prepare SOURCE TARGET` is `prepare all SOURCE TARGET`.",
+)
+
+Target = Annotated[str, typer.Argument(help="The folder for the job and its outputs.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Local processes. By default, one for each core.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster; 'auto' finds a local one.")]
+
+
+def _workers(given: int | None) -> int:
+    return given or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def _ratios(pairs: list[str]) -> dict[str, float]:
+    ratios = {}
+    for pair in pairs:
+        name, _, value = pair.rpartition("=")
+        try:
+            if not name or name in ratios:
+                raise ValueError
+            ratios[name] = float(value)
+        except ValueError:
+            raise UsageError(f"--ratio takes DOMAIN=NUMBER, once for each domain, not {pair!r}") from None
+    return ratios
+
+
+def _print_table(counts: dict[str, dict[str, int]]) -> None:
+    totals = {split: sum(rows[split] for rows in counts.values()) for split in SPLITS}
+    width = max(map(len, ["domain", *counts]))
+    print(f"{'domain':{width}}", *(f"{split:>12}" for split in SPLITS))
+    for name, rows in [*counts.items(), ("total", totals)]:
+        print(f"{name:{width}}", *(f"{rows[split]:12,}" for split in SPLITS))
+
+
+@app.command("list", help="Find the files, check what can be checked, and describe the job in TARGET/job.json.")
+@app.command("all", help="Run every step. When run again, do only what is missing.")
+def _from_source(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="A folder or URL that holds a folder of files for each domain.")],
+    target: Target,
+    tokenizer: Annotated[str, typer.Option(help="A name on the model hub, a folder, or a tokenizer.json.")],
+    seq_len: Annotated[int, typer.Option(min=1, help="Tokens in a row.")] = 4096,
+    eval_rows: Annotated[int, typer.Option(min=0, help="Eval rows of each domain.")] = 2,
+    for_prune: Annotated[float, typer.Option(min=0, help="Billions of tokens in for_prune, over all domains.")] = 0.001,
+    for_ft: Annotated[float, typer.Option(min=0, help="Billions of tokens in for_ft, over all domains.")] = 0.001,
+    ratio: Annotated[list[str] | None, typer.Option(metavar="DOMAIN=NUMBER", help="Its part of the budgets.")] = None,
+    seed: Annotated[int, typer.Option(help="Decides the eval files and the rows.")] = 42,
+    text_key: Annotated[str, typer.Option(help="The field that holds a record's text.")] = "text",
+    format: Annotated[str | None, typer.Option(help="The files' format, where their names don't tell.")] = None,
+    include: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Take only such files.")] = None,
+    eos_id: Annotated[int | None, typer.Option(min=0, help="The token that ends a document.")] = None,
+    megatron: Annotated[bool, typer.Option("--megatron", help="Also write .bin and .idx files.")] = False,
+    workers: Workers = None,
+    ray: Ray = None,
+) -> None:
+    options: dict[str, Any] = {
+        "seq_len": seq_len,
+        "eval_rows": eval_rows,
+        "for_prune": for_prune,
+        "for_ft": for_ft,
+        "ratios": _ratios(ratio or []),
+        "seed": seed,
+        "text_key": text_key,
+        "format": format,
+        "include": include or (),
+        "eos_id": eos_id,
+        "megatron": megatron,
+    }
+    if context.info_name == "all":
+        _print_table(prepare_domains(source, target, tokenizer, workers=_workers(workers), ray=ray, **options))
+        return
+    job = list_job(source, target, tokenizer, **options)
+    print(f"tokenize has {len(job.inputs):,} tasks, and sample {len(job.domains):,}. The quotas in rows are:")
+    _print_table({domain: job.quotas(domain) for domain in job.domains})
+
+
+@app.command("sample", help="Draw each domain's rows. A task is a domain.")
+@app.command("tokenize", help="Turn each file into rows of tokens. A task is a file.")
+def _array_step(
+    context: typer.Context,
+    target: Target,
+    task: Annotated[
+        int | None, typer.Option(min=0, envvar="SLURM_ARRAY_TASK_ID", help="Run only this task, counted from 0.")
+    ] = None,
+    tasks: Annotated[int | None, typer.Option(min=1, help="The array's size N. Task i also does i+N, i+2N...")] = None,
+    workers: Workers = None,
+    ray: Ray = None,
+) -> None:
+    job, step = load_job(output_path(target)), STEPS[str(context.info_name)]
+    count = step.tasks(job)
+    if task is None and tasks is not None:
+        raise UsageError("--tasks needs --task or SLURM_ARRAY_TASK_ID")
+    if task is not None and task >= (tasks or count):
+        raise UsageError(f"there is no task {task}: {step.name} has the tasks 0 to {(tasks or count) - 1}")
+    # An array task has been given one core, even where it can see more.
+    runner = choose_runner(_workers(workers) if task is None else workers or 1, ray)
+    run_step(job, step, runner, None if task is None else range(task, count, tasks or count))
+
+
+@app.command("merge")
+def _merge(
+    target: Target,
+    dataset: Annotated[
+        list[str] | None, typer.Option(help="Merge these MDS datasets into TARGET, instead of a job's eval sets.")
+    ] = None,
+    rows: Annotated[int | None, typer.Option(min=0, help="Keep the first so many of each --dataset.")] = None,
+    shuffle: Annotated[int | None, typer.Option(metavar="SEED", help="Shuffle their rows, in memory.")] = None,
+) -> None:
+    """Join the domains' eval sets into eval/eval_merge."""
+    if dataset:
+        print(f"{merge(dataset, Path(target), rows, shuffle):,} rows")
+        return
+    if rows is not None or shuffle is not None:
+        raise UsageError(f"--rows and --shuffle need --dataset; {MERGED} always holds all eval rows in order")
+    job = load_job(output_path(target))
+    run_step(job, MERGE, choose_runner(1, None))
+    _print_table(row_counts(job))
+
+
+@app.command("slurm")
+def _slurm(
+    target: Target,
+    max_array: Annotated[int, typer.Option(min=1, help="The most tasks in an array (SLURM's MaxArraySize).")] = 1000,
+) -> None:
+    """Write the sbatch scripts for a listed job, and print the command that submits them."""
+    print(shlex.quote(str(write_scripts(load_job(output_path(target)), max_array))))

@@ -1,0 +1,125 @@
+"""What datasets of several files share: finding their parts, and making them appear whole."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from ..core.context import Run
+from ..core.errors import DataError
+from ..core.state import digest
+from ..core.writing import temporary_name
+from ..storage.decompress import CHUNK_BYTES
+from ..storage.files import AccessError, Entry, File
+from ..storage.listing import Locations
+from ..storage.local import local_path
+from ..storage.options import Limits, Network
+from ..storage.paths import Paths, expand_braces, is_local, redact
+
+_SAMPLED_BLOCKS, _SAMPLED_BYTES = 8, 4096
+
+
+def locate(paths: Paths, fsspec_args: Mapping[str, Any] | None, network: Network) -> Locations:
+    if not isinstance(network, Network):
+        raise TypeError("network must be an sf.Network")
+    return Locations(tuple(expand_braces(paths, Limits().paths)), dict(fsspec_args or {}), None, network)
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The part that names the file, and what follows it: a query, or the next link of a chain."""
+    found = re.search(r"\?" if _is_http(url) else "::", url)
+    return (url[: found.start()], url[found.start() :]) if found else (url, "")
+
+
+def inside(root: str, name: Any, named_in: str) -> str:
+    """The URL of `name`, which comes from an index and must not lead out of `root`."""
+    if not isinstance(name, str) or re.search(r"^$|^/|^\w:|(^|/)\.\.(/|$)|[\\\0]|::|://", name):
+        raise DataError(f"{named_in}: the path {name!r:.200} doesn't stay inside the dataset")
+    folder, rest = split_url(root)
+    return f"{folder.removesuffix('/')}/{quote(name) if _is_http(root) else name}{rest}"
+
+
+def find(locations: Locations, run: Run, urls: list[str]) -> list[Entry]:
+    """The entries of files that lie in one store. No name is taken as a pattern."""
+    entries = locations.store(urls[0], run).lookup(urls, True) if urls else []
+    for url, entry in zip(urls, entries, strict=True):
+        if entry is None:
+            raise AccessError(f"{redact(url)}: is a folder, where a file should be")
+    return [entry for entry in entries if entry]
+
+
+def read_all(entry: Entry) -> bytes:
+    with entry.open() as file:
+        file.expect(0, entry.size)
+        return file.read() if entry.size is None else file.read_at(0, entry.size)
+
+
+def size_of(file: File) -> int:
+    if file.size is None:
+        raise AccessError(f"{file.entry.location}: the server doesn't tell the file's size, which this format needs")
+    return file.size
+
+
+def sampled_digest(entry: Entry) -> str:
+    """Evidence of a large file's content, the same wherever it is stored."""
+    with entry.open() as file:
+        size = size_of(file)
+        starts = sorted({size * number // _SAMPLED_BLOCKS for number in range(_SAMPLED_BLOCKS)})
+        return f"{size} bytes ({digest(b''.join(file.read_at(start, _SAMPLED_BYTES) for start in starts))})"
+
+
+def cast_exactly(values: Any, dtype: np.dtype) -> np.ndarray:
+    """Raises ValueError where NumPy would wrap an integer around or cut off a fraction."""
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in ("iuf" if dtype.kind == "f" else "iu"):
+        raise ValueError(f"expected {'numbers' if dtype.kind == 'f' else 'integers'}, got {values!r:.80}")
+    if array.size and dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for value in (int(array.max()), int(array.min())):
+            if not limits.min <= value <= limits.max:
+                raise ValueError(f"{value} doesn't fit {dtype.name}, which holds {limits.min} to {limits.max}")
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype, order="C", copy=False)
+    except FloatingPointError:
+        raise ValueError(f"{values!r:.80} doesn't fit {dtype.name}") from None
+
+
+def output_path(path: str | os.PathLike[str]) -> Path:
+    if not is_local(os.fspath(path)):
+        raise ValueError(f"{redact(os.fspath(path))}: datasets are written to a local or mounted folder")
+    return Path(local_path(os.fspath(path)))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A temporary folder to fill, which becomes `path` on success."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path}: exists and is not an empty folder")
+    path = path.resolve()
+    temporary = temporary_name(path)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def chunk_ranges(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Runs of records that are worth one read, where record `i` is bytes `bounds[i]` to `bounds[i + 1]`."""
+    low = 0
+    while low < len(bounds) - 1:
+        high = max(int(bounds.searchsorted(bounds[low] + CHUNK_BYTES, "right")) - 1, low + 1)
+        yield low, high
+        low = high

@@ -1,0 +1,1 @@
+"""Fixed sets per domain: list, tokenize, sample and merge, here, in a SLURM array or on Ray."""

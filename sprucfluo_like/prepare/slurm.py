@@ -1,0 +1,45 @@
+"""The scripts that run a job as SLURM arrays."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from ..core.writing import replacing
+from .job import Job
+from .steps import STEPS
+
+_SBATCH = """#!/bin/bash
+#SBATCH --job-name=prepare-{step}
+#SBATCH --array=0-{last}
+#SBATCH --cpus-per-task=1
+#SBATCH --mem=4G
+#SBATCH --output={step}-%A_%a.log
+exec {command}
+"""
+_SUBMIT = """#!/bin/bash
+# Submits the steps, each to start when the one before has succeeded. Arguments go to sbatch:
+#     submit.sh --partition=cpu --time=4:00:00
+set -euo pipefail
+cd -- "$(dirname -- "$0")"
+after=
+for step in {steps}; do
+    id=$(sbatch --parsable ${{after:+--dependency=afterok:$after --kill-on-invalid-dep=yes}} "$@" "$step.sbatch")
+    after=${{id%%;*}}
+    echo "$step: job $after"
+done
+"""
+
+
+def write_scripts(job: Job, max_array: int) -> Path:
+    """Writes a batch script for each step into `<target>/slurm`, and returns the script that submits them."""
+    scripts = {"submit.sh": _SUBMIT.format(steps=" ".join(STEPS))}
+    for name, step in STEPS.items():
+        size = min(step.tasks(job), max_array)
+        command = [sys.executable, "-c", "from sprucfluo_like.cli.main import main; main()"]
+        command += ["prepare", name, str(job.target), *(["--tasks", str(size)] if name != "merge" else [])]
+        scripts[f"{name}.sbatch"] = _SBATCH.format(step=name, last=size - 1, command=shlex.join(command))
+    for name, text in scripts.items():
+        with replacing(path := job.target / "slurm" / name) as file:
+            file.write(text.encode(errors="surrogateescape"))
+        path.chmod(path.stat().st_mode | 0o100)
+    return job.target / "slurm" / "submit.sh"

@@ -1,0 +1,104 @@
+"""The steps of a job as numbered tasks. Each can run anywhere, in any order, and again."""
+
+import glob
+import shutil
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.context import Run, logger
+from ..core.errors import DataError
+from ..core.writing import temporary_name
+from ..formats.mds import load_mds
+from ..formats.mds_shards import INDEX
+from ..formats.mds_writer import write_mds
+from ..formats.megatron_files import write_megatron
+from .job import MERGED, SPLITS, Job
+from .merging import merge, shards_of
+from .sampling import columns, drawn_rows, plan_domain
+from .tokens import count_rows, tokenize_file
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    unit: str
+    tasks: Callable[[Job], int]
+    is_done: Callable[[Job, int], bool]
+    work: Callable[[Job, int, Run], None]  # The tasks of one process share the run, and so the tokenizer.
+
+
+
+def _clear_leftovers(path: Path) -> None:
+    """Removes what killed attempts at `path` wrote."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        # Renamed first: if its writer is alive after all, that fails, instead of finishing with parts missing.
+        with suppress(FileNotFoundError):
+            moved = leftover.replace(temporary_name(path))
+            shutil.rmtree(moved) if moved.is_dir() else moved.unlink()
+
+
+def _is_tokenized(job: Job, task: int) -> bool:
+    return job.tokens(job.inputs[task]).exists() and count_rows(job, job.inputs[task]) >= 0
+
+
+def _tokenize(job: Job, task: int, run: Run) -> None:
+    _clear_leftovers(job.tokens(job.inputs[task]))
+    tokenize_file(job, job.inputs[task], run)
+
+
+def _has_mds(job: Job, split: str, name: str) -> bool:
+    return (job.dataset(split, name) / INDEX).exists()
+
+
+def _is_written(job: Job, split: str, name: str) -> bool:
+    return _has_mds(job, split, name) and (not job.megatron or job.megatron_index(split, name).exists())
+
+
+def _write(job: Job, split: str, name: str, write: Callable[[Path], object]) -> None:
+    folder, index = job.dataset(split, name), job.megatron_index(split, name)
+    if not _has_mds(job, split, name):
+        _clear_leftovers(folder)
+        write(folder)
+    if job.megatron and not index.exists():
+        _clear_leftovers(index)
+        _clear_leftovers(index.with_suffix(".bin"))
+        with closing(load_mds(folder, token_dtype=job.tokenizing.dtype).iterate(0, 1)) as rows:
+            kept = rows if shards_of(folder) else ()
+            write_megatron(kept, index, vocab_size=job.tokenizing.vocab_size, overwrite=True)
+
+
+def _is_sampled(job: Job, task: int) -> bool:
+    return all(_is_written(job, split, list(job.domains)[task]) for split in SPLITS)
+
+
+def _sample(job: Job, task: int, run: Run) -> None:
+    domain = list(job.domains)[task]
+    plan = None if all(_has_mds(job, split, domain) for split in SPLITS) else plan_domain(job, domain)
+    if plan and plan.note:
+        logger.warning("%s", plan.note)
+    for split in SPLITS:
+        rows = drawn_rows(job, domain, split, plan.draws[split] if plan else [])
+        _write(job, split, domain, lambda folder: write_mds(rows, folder, columns(job)))  # noqa: B023 (called at once)
+
+
+def _merge(job: Job, task: int, run: Run) -> None:
+    for domain in job.domains:
+        if not _has_mds(job, "eval", domain):
+            raise DataError(f"{job.dataset('eval', domain)}: missing; `sprucfluo prepare sample` has not finished it")
+    _write(job, "eval", MERGED, lambda folder: merge([job.dataset("eval", name) for name in job.domains], folder))
+
+
+TOKENIZE = Step("tokenize", "file", lambda job: len(job.inputs), _is_tokenized, _tokenize)
+SAMPLE = Step("sample", "domain", lambda job: len(job.domains), _is_sampled, _sample)
+MERGE = Step("merge", "set", lambda job: 1, lambda job, task: _is_written(job, "eval", MERGED), _merge)
+STEPS = {step.name: step for step in (TOKENIZE, SAMPLE, MERGE)}
+
+
+def row_counts(job: Job) -> dict[str, dict[str, int]]:
+    """Rows by domain and split, as the written datasets' indexes give them."""
+    return {
+        domain: {split: sum(shard.samples for shard in shards_of(job.dataset(split, domain))) for split in SPLITS}
+        for domain in job.domains
+    }
