@@ -5,15 +5,20 @@ The names exported here are the public ones. Modules below this one are not.
 
 from typing import Any
 
-from . import corpus
+from . import corpus, formats
 from .core.context import Context
 from .core.cursor import Cursor
 from .core.errors import DataError, StateError
 from .core.pipe import Pipe
 from .core.stage import Stage, then
 from .corpus import load_corpus, load_lambada, load_openwebtext, load_records, load_wikitext
+from .formats.mds import load_mds
+from .formats.mds_writer import write_mds
+from .formats.megatron import load_megatron, write_megatron
 from .formats.registry import register_format
+from .formats.tenplex import load_tenplex
 from .hf_datasets import load_hf
+from .prepare.running import prepare_domains
 from .stages.batch import batch
 from .stages.cache import cache
 from .stages.cycle import cycle
@@ -70,6 +75,7 @@ __all__ = [
     "expand_paths",
     "flat_shard_by_rank",
     "flatmap",
+    "formats",
     "from_iterable",
     "group_tokens",
     "hash_lines",
@@ -78,10 +84,14 @@ __all__ = [
     "load_from_fsspec_fancy",
     "load_hf",
     "load_lambada",
+    "load_mds",
+    "load_megatron",
     "load_openwebtext",
     "load_records",
+    "load_tenplex",
     "load_wikitext",
     "mix",
+    "prepare_domains",
     "register_format",
     "seeded_shuffle",
     "shard_by_rank",
@@ -92,6 +102,8 @@ __all__ = [
     "tokenize",
     "tokenize_and_group_texts",
     "tokenizer_backend",
+    "write_mds",
+    "write_megatron",
 ]
 
 

@@ -12,7 +12,6 @@ from ..formats.megatron import GPTDataset, load_megatron
 from ..formats.megatron_files import with_suffix
 from ..formats.tenplex import load_tenplex
 from ..storage.files import AccessError
-from ..storage.options import Network
 from .recipes import UsageError
 
 
@@ -56,6 +55,6 @@ class DatasetOptions:
 def _is_file(url: str) -> bool:
     with closing(Run()) as run:
         try:
-            return locate(url, None, Network()).store(url, run).lookup([url], True)[0] is not None
+            return locate(url).store(url, run).lookup([url], True)[0] is not None
         except AccessError:
             return False

@@ -168,7 +168,7 @@ def hash_command(
 
 def diff_command(
     context: typer.Context,
-    first: Annotated[str, typer.Argument(help="A recipe, a dataset, a hash file, or a folder of the ranks' hash logs.")],
+    first: Annotated[str, typer.Argument(help="A recipe, a dataset, a hash file, or a folder of ranks' logs.")],
     second: Annotated[str, typer.Argument(help="Another.")],
     key: Key = None,
     limit: Limit = None,

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import caches
+from . import caches, prepare
 from .hashes import diff_command, hash_command
 from .output import printable
 from .recipes import UsageError
@@ -12,6 +12,7 @@ from .recipes import UsageError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("hash")(hash_command)
 app.command("diff")(diff_command)
+app.add_typer(prepare.app, name="prepare")
 app.add_typer(caches.app, name="cache")
 
 

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import numpy as np
 
 from ..core.context import Run
-from ..core.errors import DataError
+from ..core.errors import DataError, check_int
 from ..core.state import digest
 from ..core.writing import temporary_name
 from ..storage.decompress import CHUNK_BYTES
@@ -25,10 +25,25 @@ from ..storage.paths import Paths, expand_braces, is_local, redact
 _SAMPLED_BLOCKS, _SAMPLED_BYTES = 8, 4096
 
 
-def locate(paths: Paths, fsspec_args: Mapping[str, Any] | None, network: Network) -> Locations:
+def locate(
+    paths: Paths,
+    extra_fsspec_args: Mapping[str, Any] | None = None,
+    network: Network = Network(),
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = 50 * 2**30,
+) -> Locations:
     if not isinstance(network, Network):
         raise TypeError("network must be an sf.Network")
-    return Locations(tuple(expand_braces(paths, Limits().paths)), dict(fsspec_args or {}), None, network)
+    check_int("cache_size", cache_size, 1)
+    cache = None if cache_dir is None else (Path(cache_dir).expanduser().absolute(), cache_size)
+    patterns = tuple(expand_braces(paths, Limits().paths))
+    return Locations(patterns, dict(extra_fsspec_args or {}), network=network, cache=cache)
+
+
+def take_storage_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Moves those for `locate` out of a source's options."""
+    names = ("extra_fsspec_args", "network", "cache_dir", "cache_size")
+    return {name: options.pop(name) for name in names if name in options}
 
 
 def _is_http(url: str) -> bool:

@@ -20,6 +20,7 @@ class Table(ABC):
     """Where each sample lies. It holds no open file, so the lanes of a run can share it."""
 
     size: int
+    files: list[Entry]
 
     @abstractmethod
     def sample(self, number: int, opened: Opener) -> Any: ...
@@ -98,6 +99,9 @@ class IndexedSource(Pipe):
 
     def settings(self, run: Run) -> State:
         return {**self.table(run).fingerprint(), "key": self.key}
+
+    def contents(self, run: Run) -> Any:
+        return [[ascii(entry.location), entry.version] for entry in self.table(run).files]
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
         return _IndexedCursor(self.table(context.run), context, state)

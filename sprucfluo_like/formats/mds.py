@@ -2,7 +2,7 @@
 
 import struct
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -20,10 +20,9 @@ from ..storage.content import Content, file_chunks
 from ..storage.decompress import BadData
 from ..storage.files import AccessError, Entry, File
 from ..storage.listing import Locations
-from ..storage.options import Network
 from ..storage.paths import Paths, is_local
 from .base import Chunk, ReadOptions, Request, numbered
-from .datasets import chunk_ranges, find, inside, locate, split_url
+from .datasets import chunk_ranges, find, inside, locate, split_url, take_storage_options
 from .mds_columns import codec
 from .mds_shards import INDEX, Shard, checked, read_index, size_problem, unzipped
 from .source import FileSource
@@ -39,8 +38,6 @@ def load_mds(
     token_column: str | None = "infer",
     token_dtype: DTypeLike | None = None,
     verify: bool = True,
-    extra_fsspec_args: Mapping[str, Any] | None = None,
-    network: Network = Network(),
     **options: Any,
 ) -> Pipe:
     """Yields each sample of an MDS dataset as a dict, with its tokens as "input_ids", an int64 array.
@@ -53,8 +50,8 @@ def load_mds(
         token_dtype: What a token column of `bytes` holds, which MDS doesn't record. By default uint16.
         verify: Checks a shard against the index's hashes, if it has any, before giving out a sample.
 
-    The other arguments, and the options `shuffle_files`, `interleave`, `on_error` and `max_errors`,
-    are those of `load_records`.
+    The `options` are those of `load_records` for sharing out, skipping and reaching files: `shuffle_files`,
+    `interleave`, `on_error`, `max_errors`, `extra_fsspec_args`, `network`, `cache_dir` and `cache_size`.
     """
     if isinstance(columns, str):
         raise TypeError(f"columns is a list of names, such as [{columns!r}]")
@@ -62,8 +59,8 @@ def load_mds(
     if dtype is not None and dtype.kind not in "iu":
         raise ValueError(f"token_dtype must be an integer type, not {dtype.name}")
     reader = _Reader(None if columns is None else tuple(columns), token_column, dtype, bool(verify))
-    reading = ReadOptions(format="mds", compression=None)
-    return _MdsSource(locate(path, extra_fsspec_args, network), reading, reader, shard_by_rank=shard_by_rank, **options)
+    locations, reading = locate(path, **take_storage_options(options)), ReadOptions(format="mds", compression=None)
+    return _MdsSource(locations, reading, reader, shard_by_rank=shard_by_rank, **options)
 
 
 @dataclass(frozen=True, kw_only=True)

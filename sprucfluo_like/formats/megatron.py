@@ -1,7 +1,6 @@
 """Megatron's GPT samples, in Megatron's order."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 from ..core.context import Run
 from ..core.cursor import State
 from ..core.errors import DataError, check_choice, check_int
-from ..storage.options import Network
 from . import mmidx
 from .datasets import locate, read_all, sampled_digest, size_of
 from .indexed import IndexedSource, Opener, Table
@@ -46,6 +44,7 @@ class GPTDataset(IndexedSource):
         return_doc_ids: Adds "doc_ids", the documents that a sample is cut from.
         data_cache_path: A folder that keeps the indexes, keyed by content.
         key: The name of the tokens' field. "input_ids" suits `Loader`, `mix` and transformers' models.
+        storage: `extra_fsspec_args`, `network`, `cache_dir` and `cache_size`, as for `load_records`.
     """
 
     stage = "GPTDataset"
@@ -66,10 +65,9 @@ class GPTDataset(IndexedSource):
         data_cache_path: str | os.PathLike[str] | None = None,
         key: str = "text",
         shard_by_rank: bool = True,
-        extra_fsspec_args: Mapping[str, Any] | None = None,
-        network: Network = Network(),
+        **storage: Any,
     ) -> None:
-        self.locations = locate(prefix, extra_fsspec_args, network)
+        self.locations = locate(prefix, **storage)
         self.split_rule = check_choice("split_rule", split_rule, SPLIT_RULES)
         self.weights, self.fractions = split, parse_split(split, split_rule)
         self.index, self.seed = check_int("index", index, 0), check_int("seed", seed, 0)
@@ -92,7 +90,7 @@ class GPTDataset(IndexedSource):
     def load_table(self, run: Run) -> Table:
         pair, *more = find_pairs(self.locations, run)
         if more:
-            raise DataError(f"{self.locations!r} names {len(more) + 1} datasets; make one GPTDataset each, and mix them")
+            raise DataError(f"{self.locations!r} names {len(more) + 1} datasets; mix a GPTDataset for each")
         with pair.open() as data:
             rows = mmidx.parse_index(read_all(pair.index), CODES, pair.index.location, size_of(data))
         # In the file they are unaligned, which slows NumPy several times.
@@ -137,7 +135,7 @@ class _Windows(Table):
             "shard_by_rank": pipe.by_rank,
             "indexes": digest,
         }
-        self.size = len(indexes.shuffle_idx)
+        self.size, self.files = len(indexes.shuffle_idx), [data]
 
     def fingerprint(self) -> State:
         return {**self._settings, "tokens": sampled_digest(self._data)}

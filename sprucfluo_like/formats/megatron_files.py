@@ -20,38 +20,25 @@ from ..storage.content import Content
 from ..storage.files import AccessError, Entry, File
 from ..storage.listing import Locations
 from ..storage.local import local_path
-from ..storage.options import Network
 from ..storage.paths import Paths, is_local
 from . import mmidx
 from .base import Chunk, ReadOptions, Request, numbered
-from .datasets import cast_exactly, chunk_ranges, locate, output_path, size_of, split_url
+from .datasets import cast_exactly, chunk_ranges, locate, output_path, size_of, split_url, take_storage_options
 from .source import FileSource
 
 CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float64", 7: "float32", 8: "uint16"}
 _INDEX_ROWS = 2**14
 
 
-def load_megatron(
-    prefix: Paths,
-    shard_by_rank: bool = True,
-    *,
-    extra_fsspec_args: Mapping[str, Any] | None = None,
-    network: Network = Network(),
-    shuffle_files: int | None = None,
-    interleave: int = 1,
-) -> Pipe:
+def load_megatron(prefix: Paths, shard_by_rank: bool = True, **options: Any) -> Pipe:
     """Yields `{"input_ids": int64 array}` for each sequence of `<prefix>.bin`, in file order.
 
-    `prefix` may be a list, a brace pattern, a glob or a folder. The other arguments are those of `load_records`.
+    `prefix` may be a list, a brace pattern, a glob or a folder. The `options` are those of `load_records`
+    for sharing out and reaching files: `shuffle_files`, `interleave`, `extra_fsspec_args`, `network`,
+    `cache_dir` and `cache_size`.
     """
-    return _MegatronSource(
-        locate(prefix, extra_fsspec_args, network),
-        ReadOptions(format="megatron", compression=None),
-        _read,
-        shard_by_rank=shard_by_rank,
-        shuffle_files=shuffle_files,
-        interleave=interleave,
-    )
+    locations, reading = locate(prefix, **take_storage_options(options)), ReadOptions("megatron", compression=None)
+    return _MegatronSource(locations, reading, _read, shard_by_rank=shard_by_rank, **options)
 
 
 def write_megatron(
@@ -71,7 +58,7 @@ def write_megatron(
     stored = np.dtype(("uint16" if small else "int32") if dtype is None else dtype).newbyteorder("<")
     if stored.name not in CODES.values() or stored.kind == "f":
         raise ValueError(f"dtype must be uint8, int8, uint16, int16, int32 or int64, not {stored.name}")
-    if vocab_size is not None and vocab_size - 1 > np.iinfo(stored).max:
+    if vocab_size is not None and vocab_size - 1 > np.iinfo(stored.name).max:
         raise ValueError(f"a vocabulary of {vocab_size:,} doesn't fit {stored.name}")
     if getattr(documents, "endless", False):
         raise ValueError("the pipe is endless; bound it with .take(n)")
@@ -153,6 +140,9 @@ class _MegatronSource(FileSource):
 
     def settings(self, run: Run) -> State:
         return {**super().settings(run), "indexes": json_digest([pair.index_digest for pair in self.files(run)])}
+
+    def contents(self, run: Run) -> Any:
+        return [super().contents(run), [pair.index.version for pair in self.files(run)]]
 
     def __repr__(self) -> str:
         return f"load_megatron({self.locations!r})"

@@ -5,7 +5,6 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -17,33 +16,27 @@ from ..core.errors import DataError, check_choice, check_int
 from ..core.pipe import Pipe
 from ..core.state import digest
 from ..storage.files import Entry
-from ..storage.options import Network
+from ..storage.listing import Locations
 from .datasets import find, inside, locate, read_all, sampled_digest
 from .indexed import IndexedSource, Opener, Table
 
 
 def load_tenplex(
-    root: str | os.PathLike[str],
-    job_id: str | int,
-    rank: int,
-    *,
-    key: str = "text",
-    extra_fsspec_args: Mapping[str, Any] | None = None,
-    network: Network = Network(),
+    root: str | os.PathLike[str], job_id: str | int, rank: int, *, key: str = "text", **storage: Any
 ) -> Pipe:
     """Yields `{key: array}` for the samples that a Tenplex job gives data-parallel rank `rank`.
 
     `root` is where the job tree is mounted. The pipe can be indexed. It is one rank's share already,
-    so it is split only among a DataLoader's workers.
+    so it is split only among a DataLoader's workers. `storage` is as for `GPTDataset`.
     """
-    return _TenplexSource(root, job_id, rank, key, extra_fsspec_args, network)
+    return _TenplexSource(locate(root, **storage), job_id, rank, key)
 
 
 class _TenplexSource(IndexedSource):
     stage = "load_tenplex"
 
-    def __init__(self, root: Any, job_id: str | int, rank: int, key: str, fsspec_args: Any, network: Network) -> None:
-        self.locations = locate(root, fsspec_args, network)
+    def __init__(self, locations: Locations, job_id: str | int, rank: int, key: str) -> None:
+        self.locations = locations
         if len(self.locations.patterns) != 1:
             raise ValueError(f"a job tree has one root, not {self.locations!r}")
         if not isinstance(job_id, (str, int)) or re.search(r"^\.{0,2}$|[/\\]", str(job_id)):
@@ -103,7 +96,7 @@ def _ranges(index: Entry, data: Entry) -> np.ndarray:
 
 class _Archives(Table):
     def __init__(self, key: str, folder: str, files: list[Entry], ranges: list[np.ndarray]) -> None:
-        self._key, self._folder, self._files, self._ranges = key, folder, files, ranges
+        self._key, self._folder, self.files, self._ranges = key, folder, files, ranges
         self._firsts = [0, *accumulate(map(len, ranges))]
         self.size = self._firsts[-1]
 
@@ -111,12 +104,12 @@ class _Archives(Table):
         return {
             "rank folder": self._folder,
             "samples": f"{self.size} ({digest(b''.join(ranges.tobytes() for ranges in self._ranges))})",
-            "first file": sampled_digest(self._files[0]) if self._files else None,
+            "first file": sampled_digest(self.files[0]) if self.files else None,
         }
 
     def sample(self, number: int, opened: Opener) -> dict[str, np.ndarray]:
         file = bisect.bisect_right(self._firsts, number) - 1
-        entry, number = self._files[file], number - self._firsts[file]
+        entry, number = self.files[file], number - self._firsts[file]
         begin, end = self._ranges[file][number].tolist()
         data = opened(entry).read_at(begin, end - begin)
         try:

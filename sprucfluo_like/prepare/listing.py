@@ -14,6 +14,7 @@ from ..core.pipe import Pipe
 from ..core.state import json_digest
 from ..corpus import load_corpus
 from ..formats.datasets import inside, output_path
+from ..formats.detect import SUFFIXES
 from ..storage.decompress import split_suffix
 from ..storage.files import Entry
 from ..storage.listing import Locations
@@ -23,8 +24,7 @@ from ..storage.paths import expand_braces, is_local, is_stray, redact
 from .job import MERGED, Input, Job, Sampling, Tokenizing, domain_ratios
 from .tokenizers import describe_tokenizer
 
-_RECORDS = {"jsonl", "ndjson", "json", "parquet", "arrow", "feather", "csv", "tsv", "tar", "zip"}
-_PROSE = {"txt", "text", "md"}
+_RECORDS = set(SUFFIXES.values()) - {"text"}
 _FILES_AT_ONCE = 16
 
 
@@ -78,8 +78,8 @@ def identify(name: str, entry: Entry) -> Input:
         return Input(name, entry.size, json_digest(file.marks()))
 
 
-def _kind(name: str) -> str:
-    return split_suffix(name)[0].rpartition(".")[2].lower()
+def _kind(name: str) -> str | None:
+    return SUFFIXES.get(split_suffix(name)[0].rpartition(".")[2].lower())
 
 
 def _strays(names: list[str], format: str | None, include: Sequence[str]) -> dict[str, str]:
@@ -94,9 +94,9 @@ def _strays(names: list[str], format: str | None, include: Sequence[str]) -> dic
         elif include:
             if not any(fnmatchcase(name, pattern) for pattern in include):
                 reasons[name] = "no --include pattern matches it"
-        elif format is None and _kind(name) not in _RECORDS | _PROSE:
+        elif format is None and _kind(name) is None and split_suffix(name)[1] is None:
             reasons[name] = "its suffix is of no known format (--include or --format takes it)"
-        elif format is None and _kind(name) in _PROSE and name.partition("/")[0] in with_records:
+        elif format is None and _kind(name) == "text" and name.partition("/")[0] in with_records:
             reasons[name] = "it is a note among files of records (--include takes it)"
     return reasons
 
@@ -117,9 +117,8 @@ def _find_inputs(
                 stray = "it holds no document" if next(texts, None) is None else None
         except DataError as error:
             # A .json beside other data is often metadata. Anything else that can't be read is an error.
-            if include or not name.endswith(".json") or name.partition("/")[0] not in with_other_data:
-                raise
-            if "no key" not in str(error):
+            is_aside = not include and name.endswith(".json") and name.partition("/")[0] in with_other_data
+            if not (is_aside and "no key" in str(error)):
                 raise
             stray = f"it has no {text_key!r}"
         with entry.open() as file:
@@ -156,6 +155,6 @@ def _check_domain(job: Job, domain: str, most_tokens: dict[str, float]) -> None:
     most, wanted = sum(most_tokens[file.name] for file in files), sum(quotas.values())
     if wanted * job.tokenizing.seq_len > most:
         raise DataError(
-            f"{where}: its {most:,} bytes can't fill the quota of {wanted:,} rows of {job.tokenizing.seq_len:,} tokens. "
+            f"{where}: its {most:,} bytes can't fill {wanted:,} rows of {job.tokenizing.seq_len:,} tokens. "
             "Lower the budgets or this domain's ratio"
         )

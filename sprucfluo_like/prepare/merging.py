@@ -13,13 +13,12 @@ from ..formats.datasets import locate
 from ..formats.mds import find_index, load_mds
 from ..formats.mds_shards import Shard, read_index
 from ..formats.mds_writer import write_mds
-from ..storage.options import Network
 from ..storage.paths import redact
 
 
 def shards_of(dataset: str | Path) -> list[Shard]:
     with closing(Run()) as run:
-        return read_index(find_index(locate(dataset, None, Network()), run, str(dataset))[1])
+        return read_index(find_index(locate(dataset), run, str(dataset))[1])
 
 
 def merge(datasets: Sequence[str | Path], output: Path, rows: int | None = None, seed: int | None = None) -> int:

@@ -77,7 +77,8 @@ def _locally(workers: int, job: Job, step: Step, tasks: list[int]) -> Iterator[N
     if min(workers, len(tasks)) <= 1:
         with closing(Run()) as run:
             for task in tasks:
-                yield step.work(job, task, run)
+                step.work(job, task, run)
+                yield
         return
     # Not forked: a tokenizer's threads don't survive that.
     pool = ProcessPoolExecutor(min(workers, len(tasks)), multiprocessing.get_context("spawn"), _start_worker)

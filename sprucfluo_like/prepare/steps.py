@@ -29,7 +29,6 @@ class Step:
     work: Callable[[Job, int, Run], None]  # The tasks of one process share the run, and so the tokenizer.
 
 
-
 def _clear_leftovers(path: Path) -> None:
     """Removes what killed attempts at `path` wrote."""
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
