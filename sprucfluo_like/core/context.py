@@ -48,6 +48,7 @@ class Run:
         # because a prefetching thread reads it.
         self.weight_changes: tuple[WeightChange, ...] = ()
         self.timeline: Timeline | None = None  # Set by a Loader.
+        self.lanes_here = 1  # Likewise: how many lanes this process runs.
         self.cleanup = ExitStack()
         self.on_abort: list[Callable[[], None]] = []  # Another thread calls these to end any wait.
         self._shared: dict[Hashable, Any] = {}
@@ -57,8 +58,8 @@ class Run:
             self._shared[key] = make()
         return self._shared[key]
 
-    def warn_once(self, message: str) -> None:
-        self.shared(message, lambda: logger.warning("%s", message))
+    def warn_once(self, message: str, key: Hashable = None) -> None:
+        self.shared(("warned", key or message), lambda: logger.warning("%s", message))
 
     def close(self) -> None:
         """Ends threads and connections. Listings stay, so a state can still be taken."""
@@ -94,6 +95,11 @@ class Context:
     path: str = ""  # The enclosing mixes' names for this branch, as "web/english/".
     run: Run = field(default_factory=Run)
     clock: Clock = field(default_factory=Clock)
+    replicated: bool = False  # Other ranks run this very lane.
+
+    @property
+    def has_peers(self) -> bool:
+        return self.lanes > 1 or self.replicated
 
     @property
     def epoch_key(self) -> tuple[int, ...]:
@@ -108,10 +114,12 @@ class Context:
         return replace(self, lane=(self.lane + epoch) % self.lanes, epochs=(*self.epochs, epoch))
 
     def single_lane(self) -> "Context":
-        return replace(self, lane=0, lanes=1, ranks=1)
+        return replace(self, lane=0, lanes=1, ranks=1, replicated=False)
 
     def without_ranks(self) -> "Context":
-        return replace(self, lane=self.lane // self.ranks, lanes=self.lanes // self.ranks, ranks=1)
+        if self.ranks == 1:
+            return self
+        return replace(self, lane=self.lane // self.ranks, lanes=self.lanes // self.ranks, ranks=1, replicated=True)
 
 
 def process_rank() -> tuple[int, int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing", "loader", "prepared"]
+SUITES = ["stream", "mixing", "loader", "stores", "prepared"]
 
 
 def default_corpus():
