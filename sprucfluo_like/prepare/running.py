@@ -16,7 +16,7 @@ from ..core.errors import check_int
 from .job import Job, load_job
 from .listing import list_job
 from .sampling import plan_domain
-from .steps import MERGE, SAMPLE, STEPS, TOKENIZE, Step, row_counts
+from .steps import MERGE, SAMPLE, STEPS, TOKENIZE, Step, is_drawn, row_counts
 
 # Runs tasks of a step, and yields once as each of them ends.
 Runner = Callable[[Job, Step, list[int]], Iterator[None]]
@@ -66,7 +66,7 @@ def run_step(job: Job, step: Step, runner: Runner, tasks: range | None = None) -
     missing = [task for task in tasks if not step.is_done(job, task)]
     if step is SAMPLE:  # A quota that can't be filled shows before any set is written.
         for domain in (list(job.domains)[task] for task in missing):
-            if not all(job.dataset(split, domain).exists() for split in job.quotas(domain)):
+            if not is_drawn(job, domain):
                 plan_domain(job, domain)
     with tqdm(desc=step.name, total=len(tasks), initial=len(tasks) - len(missing), unit=step.unit) as progress:
         for _ in runner(job, step, missing):

@@ -39,7 +39,13 @@ def _clear_leftovers(path: Path) -> None:
 
 
 def _is_tokenized(job: Job, task: int) -> bool:
-    return job.tokens(job.inputs[task]).exists() and count_rows(job, job.inputs[task]) >= 0
+    file = job.inputs[task]
+    if is_drawn(job, file.domain):  # Its tokens may have been deleted to save space.
+        return True
+    if not job.tokens(file).exists():
+        return False
+    count_rows(job, file)  # Raises if they are damaged.
+    return True
 
 
 def _tokenize(job: Job, task: int, run: Run) -> None:
@@ -49,6 +55,10 @@ def _tokenize(job: Job, task: int, run: Run) -> None:
 
 def _has_mds(job: Job, split: str, name: str) -> bool:
     return (job.dataset(split, name) / INDEX).exists()
+
+
+def is_drawn(job: Job, domain: str) -> bool:
+    return all(_has_mds(job, split, domain) for split in SPLITS)
 
 
 def _is_written(job: Job, split: str, name: str) -> bool:
@@ -74,7 +84,7 @@ def _is_sampled(job: Job, task: int) -> bool:
 
 def _sample(job: Job, task: int, run: Run) -> None:
     domain = list(job.domains)[task]
-    plan = None if all(_has_mds(job, split, domain) for split in SPLITS) else plan_domain(job, domain)
+    plan = None if is_drawn(job, domain) else plan_domain(job, domain)
     if plan and plan.note:
         logger.warning("%s", plan.note)
     for split in SPLITS:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import shutil
 import time
@@ -71,6 +72,7 @@ def gpt(ours, prefix, many):
         from sprucfluo_like.formats.megatron import GPTDataset as make
     else:
         warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
 
         def make(*settings):
             return oracles.gpt_dataset(*settings, None)

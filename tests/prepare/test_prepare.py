@@ -148,6 +148,9 @@ def test_a_rerun_does_only_what_is_missing(prepare, tmp_path):
     write(tmp_path / "in" / "a" / "0.jsonl", [f"9 {row}" for row in range(10)])
     status, output = prepare()
     assert status == 2 and "such as a/0.jsonl" in output and "0.jsonl.npy" in output and contents(out) == whole
+    domain(tmp_path / "in" / "a", [10])
+    shutil.rmtree(out / "tokens")
+    assert prepare("--megatron")[0] == 0 and (out / "megatron").exists() and not (out / "tokens").exists()
 
 
 @pytest.mark.parametrize(
