@@ -62,6 +62,7 @@ def list_job(
     job = Job(folder, source, name, bool(megatron), tokenizing, sampling, inputs)
     for domain in domains:
         _check_domain(job, domain, most_tokens)
+    _warn_of_copies(inputs)
     job.save()
     return job
 
@@ -142,6 +143,14 @@ def _find_inputs(
     if not inputs:
         raise DataError(f"{source}: holds no data; it needs a folder of files for each domain")
     return inputs, {look.file.name: look.most_tokens for look in looks}
+
+
+def _warn_of_copies(inputs: list[Input]) -> None:
+    """Only a warning, since the digest of a large file covers samples of it."""
+    firsts: dict[tuple[int | None, str], str] = {}
+    for file in inputs:
+        if (first := firsts.setdefault((file.size, file.digest), file.name)) != file.name:
+            logger.warning("%r looks like a copy of %r, so eval text may be trained on", file.name, first)
 
 
 def _check_domain(job: Job, domain: str, most_tokens: dict[str, float]) -> None:

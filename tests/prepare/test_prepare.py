@@ -107,6 +107,13 @@ def test_the_whole_command(prepare, tmp_path, caplog):
     assert ids(sf.load_megatron("out/megatron/for_prune/cc")) == ids(sf.load_mds("out/for_prune/cc"))
 
 
+def test_a_copied_file_is_pointed_out(prepare, tmp_path, caplog):
+    domain(tmp_path / "in" / "a", [10, 10])
+    assert prepare(step=["list"])[0] == 0 and "copy" not in caplog.text
+    shutil.copy(tmp_path / "in" / "a" / "0.jsonl", tmp_path / "in" / "a" / "again.jsonl")
+    assert prepare(step=["list"])[0] == 0 and "'a/again.jsonl' looks like a copy of 'a/0.jsonl'" in caplog.text
+
+
 def test_rows_are_cut_per_file_and_a_full_last_row_stays(prepare, tmp_path):
     write(tmp_path / "in" / "a" / "0.jsonl", ["5 6", "", "7 8 9 10 11"])
     write(tmp_path / "in" / "a" / "0.jsonl.gz", ["5 6", "1 2"])
