@@ -10,6 +10,7 @@ from pathlib import Path
 from . import harness
 
 SUITES = ["stream", "mixing", "loader", "stores", "curriculum"]
+SUITES = ["stream", "mixing", "loader", "stores", "prepared"]
 
 
 def default_corpus():
