@@ -1,0 +1,150 @@
+"""Where the answers are in a rendered conversation.
+
+Nothing is searched for in the text, which may quote answers and role markers. The template is
+rendered again with a placeholder for an answer, and what differs between the two is that answer.
+"""
+
+import contextlib
+import os
+import re
+from typing import Any
+
+from ..core.context import logger
+from ..core.conversation import BadConversation, Message, called_function
+from .template import ChatTemplate, describe
+
+Span = tuple[int, int]
+
+_PLACEHOLDER = "Zq9Slot"
+_THIN_SPACE = "\u2009"  # Put around a placeholder, it shows whether the template trims.
+_SLOT = re.compile(f"({_THIN_SPACE}?){_PLACEHOLDER}([0-9]+)Z({_THIN_SPACE}?)")
+_MARKER_LIKE = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+_MAX_OUTLINES = 1024
+_UNLOCATED = (
+    "the answer in message {} can't be located in what the chat template renders; pass a chat_template= "
+    "that prints each answer once, or that has {{% generation %}} around each"
+)
+
+
+class AnswerFinder:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._outlines: dict[tuple[str, ...], list[str] | None] = {}
+        self._closings: list[str] | None = None
+        self._lead = ""
+
+    def spans(self, messages: list[Message], tools: Any, text: str, wanted: list[int]) -> list[Span]:
+        """The characters of each wanted message's answer, with its end-of-turn token."""
+        if self._closings is None:
+            self._study(tools)
+        if not tools and (known := self._by_outline(messages, text)):
+            with contextlib.suppress(KeyError):
+                return [known[index] for index in wanted]
+        try:
+            spans = [self._by_swapping(messages, tools, text, index) for index in wanted]
+        except BadConversation:
+            answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+            marked = self._template.marked_spans(messages, tools)
+            if marked is None or len(marked) != len(answers):
+                raise
+            spans = [marked[answers.index(index)] for index in wanted]
+        for index, (start, stop) in zip(wanted, spans, strict=True):
+            for call in messages[index].get("tool_calls", ()):
+                if called_function(call)["name"] not in text[start:stop]:
+                    raise BadConversation(
+                        f"the chat template leaves out the tool call in message {index + 1}; "
+                        "pass a chat_template= that prints tool calls"
+                    )
+        return spans
+
+    def _study(self, tools: Any) -> None:
+        """Learns what closes an answer, and what stands between the generation prompt and its words."""
+        render, tokenizer = self._template.render, self._template.tokenizer
+        messages = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant") * 2]
+        try:
+            one = render(messages[:2], tools)
+            prompt = render(messages[:1], tools, prompt=True)
+        except BadConversation:  # It may insist on a system message.
+            messages.insert(0, {"role": "system", "content": "system"})
+            one, prompt = render(messages[:3], tools), render(messages[:2], tools, prompt=True)
+        before, _, last = one.rpartition(_PLACEHOLDER)
+        shared = os.path.commonprefix([before, prompt])
+        # Without a generation prompt, the rest would be the role's own header.
+        if _PLACEHOLDER in shared and (prompt != render(messages[:-3], tools) or not before[len(shared) :].strip()):
+            self._lead = before[len(shared) :]
+        after_question = between = ""
+        with contextlib.suppress(BadConversation, ValueError):
+            _, after_question, between, _, _ = render(messages, tools).split(_PLACEHOLDER)
+        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        marker = re.compile(rf"\s*(?:{'|'.join([*(re.escape(t) for t in added if t in one), _MARKER_LIKE])})")
+        eos, always = tokenizer.eos_token, os.path.commonprefix([last, between])
+        closings = [always[: always.index(eos) + len(eos)]] if eos and eos in always else []
+        closings += [found[0] for found in [marker.match(last)] if found]
+        # An earlier answer may close as a question does, with another token than the last one.
+        closings += [found[0] for found in [marker.match(after_question)] if found and between.startswith(found[0])]
+        if not closings:
+            logger.warning("the chat template for %s has no end-of-turn token to learn", describe(tokenizer))
+        self._closings = closings
+
+    def _closing_length(self, after: str) -> int:
+        return next((len(closing) for closing in self._closings or () if after.startswith(closing)), 0)
+
+    def _outline(self, roles: tuple[str, ...]) -> list[str] | None:
+        """Fixed text, then for each slot: the space before, its message's number, the space after, fixed text."""
+        if roles not in self._outlines:
+            if len(self._outlines) == _MAX_OUTLINES:
+                self._outlines.clear()
+            slots = [
+                {"role": role, "content": f"{_THIN_SPACE}{_PLACEHOLDER}{index}Z{_THIN_SPACE}"}
+                for index, role in enumerate(roles)
+            ]
+            self._outlines[roles] = None
+            with contextlib.suppress(BadConversation):
+                parts = _SLOT.split(self._template.render(slots))
+                answers = [index for index in map(int, parts[2::4]) if roles[index] == "assistant"]
+                if len(answers) == len(set(answers)):
+                    self._outlines[roles] = parts
+        return self._outlines[roles]
+
+    def _by_outline(self, messages: list[Message], text: str) -> dict[int, Span] | None:
+        """The quick way: fills in the outline of these roles, and counts only if that gives the very text."""
+        parts = self._outline(tuple([message["role"] for message in messages]))
+        if parts is None:
+            return None
+        filled, spans, at = [parts[0]], {}, len(parts[0])
+        for slot in range(1, len(parts), 4):
+            keeps_left, number, keeps_right, after = parts[slot : slot + 4]
+            message = messages[int(number)]
+            content = message["content"] if keeps_left else message["content"].lstrip()
+            content = content if keeps_right else content.rstrip()
+            if message["role"] == "assistant" and "tool_calls" not in message:
+                spans[int(number)] = (at, at + len(content) + self._closing_length(after))
+            filled += (content, after)
+            at += len(content) + len(after)
+        return spans if "".join(filled) == text else None
+
+    def _by_swapping(self, messages: list[Message], tools: Any, text: str, index: int) -> Span:
+        span = self._swapped_span(messages, tools, text, index)
+        if span is None and index + 1 < len(messages):
+            # Later messages can depend on this one, as a tool's result does on the call.
+            head = self._template.render(messages[: index + 1], tools)
+            span = self._swapped_span(messages[: index + 1], tools, head, index)
+            span = span if span and text.startswith(head[: span[1]]) else None
+        if span is None:
+            raise BadConversation(_UNLOCATED.format(index + 1))
+        return span
+
+    def _swapped_span(self, messages: list[Message], tools: Any, text: str, index: int) -> Span | None:
+        placeholder = _PLACEHOLDER
+        while placeholder in text:
+            placeholder += "x"
+        swapped = [*messages[:index], {"role": "assistant", "content": placeholder}, *messages[index + 1 :]]
+        try:
+            before, after = self._template.render(swapped, tools).split(placeholder)
+        except (BadConversation, ValueError):
+            return None
+        if not text.startswith(before):  # Its reasoning or its tool call begins where the lead does.
+            before = before.removesuffix(self._lead)
+        closing = self._closing_length(after)
+        start, stop = len(before), len(text) - len(after) + closing
+        return (start, stop) if start < stop and text.startswith(before) and text.endswith(after[closing:]) else None

@@ -1,0 +1,215 @@
+"""Conversations to token ids, with labels on the answers alone."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.conversation import INSTRUCTING_ROLES, BadConversation, Conversation, Message
+from ..core.cursor import State
+from ..core.errors import check_choice, check_int
+from ..core.pipe import Pipe
+from ..core.samples import IGNORED
+from .alignment import Aligner
+from .answers import AnswerFinder
+from .encoders import _without_surrogates
+from .examples import ConversationStage, Examples, Outcome
+from .sample import sample_maker
+from .template import DEFAULT_DATE, ChatTemplate
+
+
+def tokenize_chat(
+    pipe: IterDataPipe,
+    tokenizer: Any,
+    max_len: int | None = None,
+    *,
+    train_on: str = "all",
+    too_long: str = "drop_oldest",
+    stride: int | None = None,
+    chat_template: str | None = None,
+    date: datetime.date = DEFAULT_DATE,
+    on_error: str = "raise",
+    max_errors: int = 100,
+    backend: str = "auto",
+    **template_arguments: Any,
+) -> Pipe:
+    """Yields the ids of `apply_chat_template`, with `labels` on the answers and their end-of-turn tokens.
+
+    Args:
+        train_on: "all" answers, or the "last". One with `"weight": 0` never has labels.
+        too_long: For a conversation of more than `max_len` tokens. "drop_oldest" removes rounds until
+            it fits, and skips it if the last round alone doesn't; "slide" cuts windows; "skip" skips.
+        stride: The step between windows, by default half of `max_len`. Each token is a label once.
+        chat_template: A Jinja template, or the name of one of the tokenizer's.
+        date: What a template that asks for today's date is told.
+        on_error: "raise", or "skip" up to `max_errors` bad conversations in a lane's pass.
+        template_arguments: Passed to the template, such as `tools` or `enable_thinking`.
+    """
+    return TokenizeChat(
+        pipe,
+        tokenizer,
+        _Options.checked(max_len, train_on, too_long, stride),
+        (chat_template, template_arguments, date),
+        backend,
+        on_error,
+        max_errors,
+    )
+
+
+class _Options(NamedTuple):
+    max_len: int | None
+    train_on: str
+    too_long: str
+    stride: int | None
+
+    @classmethod
+    def checked(cls, max_len: int | None, train_on: str, too_long: str, stride: int | None) -> "_Options":
+        check_choice("train_on", train_on, ("all", "last"))
+        check_choice("too_long", too_long, ("drop_oldest", "slide", "skip"))
+        max_len = None if max_len is None else check_int("max_len", max_len, 2)
+        if too_long == "slide" and max_len is not None:
+            stride = max_len // 2 if stride is None else check_int("stride", stride, 1)
+            if stride >= max_len:
+                raise ValueError(f"stride must be below max_len={max_len}, or some tokens would never be labels")
+        elif stride is not None:
+            raise ValueError("stride needs max_len and too_long='slide'")
+        return cls(max_len, train_on, too_long, stride)
+
+
+class TokenizeChat(ConversationStage):
+    stage = "tokenize_chat"
+
+    def __init__(
+        self,
+        source: IterDataPipe,
+        tokenizer: Any,
+        options: _Options,
+        template: tuple[str | None, dict[str, Any], datetime.date],
+        backend: str,
+        on_error: str,
+        max_errors: int,
+    ) -> None:
+        super().__init__(source, tokenizer, backend, on_error, max_errors)
+        self.options, self.template = options, ChatTemplate(self.tokenizer, *template)
+
+    def settings(self, run: Run) -> State:
+        return {"tokenizer": self.encoder(run).fingerprint, **self.template.settings(), **self.options._asdict()}
+
+    def examples(self, conversations: list[Conversation], context: Context) -> Iterator[Outcome]:
+        run = context.run
+        return run.shared((self, "labeller"), lambda: _Labeller(self, run)).examples(conversations)
+
+
+class _Encoded(NamedTuple):
+    messages: list[Message]
+    tools: Any
+    text: str
+    ids: np.ndarray
+    encoding: Any
+
+
+class _Labeller:
+    def __init__(self, pipe: TokenizeChat, run: Run) -> None:
+        self._options, self._template, self._make = pipe.options, pipe.template, sample_maker()
+        self._finder, self._aligner = AnswerFinder(pipe.template), Aligner(pipe.tokenizer, pipe.encoder(run))
+
+    def examples(self, conversations: list[Conversation]) -> Iterator[Outcome]:
+        texts = self._render(conversations)
+        rows = self._aligner.encode([_without_surrogates(text) for text in texts if isinstance(text, str)])
+        for conversation, text in zip(conversations, texts, strict=True):
+            outcome: Outcome
+            try:
+                if isinstance(text, BadConversation):
+                    raise text
+                outcome = self._fitted(self._encoded(conversation["messages"], conversation.get("tools"), text, rows))
+            except BadConversation as error:
+                outcome = error
+            yield outcome
+
+    def _render(self, conversations: list[Conversation]) -> list[str | BadConversation]:
+        texts: dict[int, str | BadConversation] = {}
+        plain = {index: one["messages"] for index, one in enumerate(conversations) if "tools" not in one}
+        with contextlib.suppress(BadConversation):  # One call is quicker, but doesn't say which it refuses.
+            texts.update(zip(plain, self._template.render(list(plain.values())) if plain else (), strict=True))
+        for index, one in enumerate(conversations):
+            if index not in texts:
+                try:
+                    texts[index] = self._template.render(one["messages"], one.get("tools"))
+                except BadConversation as error:
+                    texts[index] = error
+        return [texts[index] for index in range(len(conversations))]
+
+    def _encoded(self, messages: list[Message], tools: Any, text: str, rows: Iterator[Any]) -> _Encoded:
+        ids, encoding = next(rows)
+        if self._template.sanitizes:
+            ids = np.array(self._template.sanitized_ids(messages, tools), np.int64)
+        return _Encoded(messages, tools, text, ids, encoding)
+
+    def _fitted(self, whole: _Encoded) -> Examples:
+        max_len, _, too_long, _ = self._options
+        if max_len is None or len(whole.ids) <= max_len:
+            return self._example(whole, {})
+        if too_long == "slide":
+            return self._windows(whole, max_len)
+        shortened = self._without_oldest(whole, max_len) if too_long == "drop_oldest" else None
+        if shortened is None:
+            return Examples([], {"too_long": 1})
+        return self._example(shortened, {"dropped_messages": len(whole.messages) - len(shortened.messages)})
+
+    def _labels(self, encoded: _Encoded) -> np.ndarray:
+        messages, tools, text, ids, encoding = encoded
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        answers = answers if self._options.train_on == "all" else answers[-1:]
+        wanted = [index for index in answers if messages[index].get("weight") != 0]
+        labels = np.full(len(ids), IGNORED, np.int64)
+        if wanted:
+            spans = self._finder.spans(messages, tools, text, wanted)
+            if len(clean := _without_surrogates(text)) != len(text):
+                spans = [(len(_without_surrogates(text[:a])), len(_without_surrogates(text[:b]))) for a, b in spans]
+            for first, stop in self._aligner.token_spans(clean, ids, encoding, spans):
+                labels[first:stop] = ids[first:stop]
+            labels[:1] = IGNORED  # Nothing comes before it to predict it from.
+        return labels
+
+    def _sample(self, ids: np.ndarray, labels: np.ndarray) -> Any:
+        mask = np.ones(len(ids), np.int64)
+        return self._make({"input_ids": ids.astype(np.int64), "attention_mask": mask, "labels": labels})
+
+    def _example(self, encoded: _Encoded, left_out: dict[str, int]) -> Examples:
+        labels = self._labels(encoded)
+        if labels.max(initial=IGNORED) == IGNORED:
+            return Examples([], {"no_labels": 1})
+        return Examples([self._sample(encoded.ids, labels)], left_out)
+
+    def _windows(self, whole: _Encoded, max_len: int) -> Examples:
+        labels, stride = self._labels(whole), self._options.stride or 1
+        overlap, samples = max_len - stride, []
+        starts = range(0, len(labels) - overlap, stride)
+        for start in starts:
+            window = labels[start : start + max_len].copy()
+            window[: overlap if start else 0] = IGNORED
+            if window.max() != IGNORED:
+                samples.append(self._sample(whole.ids[start : start + max_len], window))
+        return Examples(samples, {"no_labels": len(starts) - len(samples)})
+
+    def _without_oldest(self, whole: _Encoded, max_len: int) -> _Encoded | None:
+        """The longest ending that fits. It starts at a user's turn, after the system messages so far."""
+        messages = whole.messages
+        roles = [message["role"] for message in messages]
+        starts = [i for i, role in enumerate(roles) if role == "user" and i and roles[i - 1] != "user"]
+        starts = [i for i in starts if i > roles.index("assistant")]
+        best, low, high = None, 0, len(starts)
+        while low < high:
+            middle = (low + high) // 2
+            kept = [one for i, one in enumerate(messages) if i >= starts[middle] or roles[i] in INSTRUCTING_ROLES]
+            text = self._template.render(kept, whole.tools)
+            shorter = self._encoded(kept, whole.tools, text, self._aligner.encode([_without_surrogates(text)]))
+            if len(shorter.ids) <= max_len:
+                best, high = shorter, middle
+            else:
+                low = middle + 1
+        return best

@@ -1,0 +1,179 @@
+"""Whole examples packed into rows, with the positions that keep them apart."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe
+
+from ..core.context import Context, Run
+from ..core.cursor import MAX_REJECTED, BlockCursor, Cursor, State, starved
+from ..core.errors import DataError, check_choice, check_int
+from ..core.pipe import Pipe
+from ..core.randomness import permutation
+from ..core.samples import IGNORED, POSITIONS, token_count
+from ..core.stage import Stage
+from .sample import sample_maker
+
+BOUNDS = "cu_seqlens"
+MODEL_FIELDS = ("input_ids", "attention_mask", "labels", POSITIONS)
+
+# The default window holds at least this much. Its last pack is half empty on average.
+_WINDOW_EXAMPLES, _WINDOW_PACKS = 1000, 64
+
+Fields = Mapping[str, Any]
+
+
+def pack_examples(
+    pipe: IterDataPipe, seq_len: int, *, window: int | None = None, too_long: str = "raise", seed: int = 0
+) -> Pipe:
+    """Packs whole examples into samples of at most `seq_len` tokens, by best fit.
+
+    A pack has `input_ids`, `labels`, `position_ids` that restart at each example, and the examples'
+    bounds as `cu_seqlens`. No example's first token is a label.
+
+    Args:
+        window: How many consecutive examples are packed together. By default 1,000, or as many more
+            as fill 64 packs.
+        too_long: "raise" on an example of more than `seq_len` tokens, or "skip" and count it.
+        seed: For the order of a window's packs, which would otherwise go from long examples to short.
+    """
+    return Pack(pipe, seq_len, window, too_long, seed)
+
+
+def is_per_token(value: Any, length: int) -> bool:
+    listed = isinstance(value, list) and all(isinstance(member, (int, float)) for member in value)
+    array = np.asarray(value) if listed or isinstance(value, (np.ndarray, torch.Tensor)) else None
+    return array is not None and array.shape == (length,) and array.dtype.kind in "biuf"
+
+
+def extra_fields(samples: Sequence[Fields], lengths: Sequence[int]) -> list[str]:
+    """The names of a user's own fields that have a number for each token."""
+    return [
+        key
+        for key in sorted(set().union(*samples).difference(MODEL_FIELDS, [BOUNDS]))
+        if all(is_per_token(sample[key], n) for sample, n in zip(samples, lengths, strict=True) if key in sample)
+    ]
+
+
+def unpadded(sample: Fields) -> Fields:
+    """Without the tokens that its attention mask hides, since a pack has no mask to hide them with."""
+    fields = getattr(sample, "data", sample)
+    if "ctxlen" in fields:
+        raise DataError("ChatGLM examples have a mask of their own, and can't share a row; use sf.GLMCollator")
+    mask = fields.get("attention_mask")
+    if mask is None or np.count_nonzero(mask) == len(mask):
+        return fields
+    real = np.asarray(mask) != 0
+    return {key: np.asarray(value)[real] for key, value in fields.items() if is_per_token(value, len(real))}
+
+
+def join_examples(examples: Sequence[Fields]) -> dict[str, np.ndarray]:
+    """Unpadded, non-empty examples end to end."""
+    lengths = [len(example["input_ids"]) for example in examples]
+
+    def joined(key: str, defaults: Sequence[Any]) -> np.ndarray:
+        parts = [example.get(key, default) for example, default in zip(examples, defaults, strict=True)]
+        if list(map(len, parts)) != lengths:
+            raise DataError(f"a sample's {key!r} is not as long as its 'input_ids'")
+        values = np.concatenate(parts)
+        return values.astype(np.int64, copy=False) if key in MODEL_FIELDS else values
+
+    ids, counting = [example["input_ids"] for example in examples], np.arange(max(lengths))
+    data = {
+        "input_ids": joined("input_ids", ids),
+        "labels": joined("labels", ids),
+        POSITIONS: joined(POSITIONS, [counting[:length] for length in lengths]),
+    }
+    starts = np.cumsum([0, *lengths[:-1]])
+    data["labels"][starts] = IGNORED
+    if data[POSITIONS][starts].any():
+        raise DataError("a sample's 'position_ids' don't start at 0, so it can't be told from the one before")
+    for key in extra_fields(examples, lengths):
+        data[key] = joined(key, [np.zeros(length, np.int64) for length in lengths])
+    data[BOUNDS] = np.append(np.flatnonzero(data[POSITIONS] == 0), sum(lengths))
+    return data
+
+
+def best_fit(lengths: Sequence[int], size: int) -> list[list[int]]:
+    """Longest first, each index goes to the fullest pack that has room for it."""
+    packs: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # (free tokens, pack), in order.
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        at = bisect_left(rooms, (lengths[index], 0))
+        room, pack = rooms.pop(at) if at < len(rooms) else (size, len(packs))
+        if pack == len(packs):
+            packs.append([])
+        packs[pack].append(index)
+        if room > lengths[index]:
+            insort(rooms, (room - lengths[index], pack))
+    return packs
+
+
+class Pack(Stage):
+    stage = "pack_examples"
+
+    def __init__(self, source: IterDataPipe, seq_len: int, window: int | None, too_long: str, seed: int) -> None:
+        super().__init__(source)
+        self.seq_len, self.seed = check_int("seq_len", seq_len, 1), check_int("seed", seed)
+        self.window = None if window is None else check_int("window", window, 1)
+        self.skips = check_choice("too_long", too_long, ("raise", "skip")) == "skip"
+
+    @property
+    def row_length(self) -> int:
+        return self.seq_len
+
+    def settings(self, run: Run) -> State:
+        # too_long is left out, so that a run stopped by a long example can resume and skip it.
+        return {"seq_len": self.seq_len, "window": self.window, "seed": str(self.seed)}
+
+    def open(self, context: Context, state: State | None = None) -> Cursor:
+        return _PackCursor(self.open_source(context, state), self, context, state)
+
+
+class _PackCursor(BlockCursor):
+    def __init__(self, source: Cursor, pipe: Pack, context: Context, state: State | None) -> None:
+        super().__init__(source, context, state)
+        self._pipe, self._key = pipe, ("pack", pipe.seed, context.lane, context.epoch_key)
+        self._counts: dict[str, int] = state["counts"] if state else {}
+
+    def _pull_block(self) -> Iterator[Any]:
+        pipe, examples, lengths, rejected = self._pipe, [], [], 0
+        wanted, room = pipe.window or _WINDOW_EXAMPLES, 0 if pipe.window else _WINDOW_PACKS * pipe.seq_len
+        for item in self._source:
+            if token_count(item) is None:
+                raise DataError(f"pack_examples takes samples with 'input_ids', and {pipe.source!r} gave {item!r:.80}")
+            example = unpadded(item)
+            length = len(example["input_ids"])
+            if 0 < length <= pipe.seq_len:
+                examples.append(example)
+                lengths.append(length)
+                room, rejected = room - length, 0
+                if len(examples) >= wanted and room <= 0:
+                    break
+            else:
+                self._leave_out(length)
+                if (rejected := rejected + 1) == MAX_REJECTED and pipe.endless:
+                    raise starved(pipe.stage, rejected)
+        if not examples:
+            raise StopIteration
+        packs, make = best_fit(lengths, pipe.seq_len), sample_maker()
+        order = permutation(len(packs), *self._key, self._number)
+        return (make(join_examples([examples[index] for index in sorted(packs[pack])])) for pack in order)
+
+    def _leave_out(self, length: int) -> None:
+        pipe = self._pipe
+        if self._rebuilding:  # The state's tallies hold the whole window.
+            return
+        if length and not pipe.skips:
+            raise DataError(
+                f"pack_examples got an example of {length} tokens from {pipe.source!r}, and seq_len is "
+                f"{pipe.seq_len}. Give tokenize_chat max_len={pipe.seq_len}, or pass too_long='skip'"
+            )
+        reason = "too_long_to_pack" if length else "empty_examples"
+        self._counts = {**self._counts, reason: self._counts.get(reason, 0) + 1}
+
+    def state(self) -> State:
+        return {**super().state(), "counts": self._counts}

@@ -1,0 +1,104 @@
+"""A tokenizer's chat template with its arguments, giving the same text on any day."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.conversation import BadConversation, Message
+from ..core.cursor import State
+from ..core.state import digest
+
+DEFAULT_DATE = datetime.date(2024, 7, 26)  # What Llama 3's templates print when they have no clock.
+
+# Arguments of `apply_chat_template` itself, which would change what a rendering is.
+_RESERVED = {
+    *("conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize", "padding"),
+    *("truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+}
+_DATE_DIRECTIVE = re.compile(r"%-?[aAbBcCdDeFfGhHIjmMpRSTuUVwWxXyYzZ]")
+_GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+
+def describe(tokenizer: Any) -> str:
+    return f"the tokenizer {getattr(tokenizer, 'name_or_path', None) or type(tokenizer).__name__!r}"
+
+
+def _with_fixed_date(source: str, date: datetime.date, arguments: str) -> str:
+    """transformers passes no function to a template, so a macro takes the place of its clock."""
+    if "strftime_now" not in source:
+        return source
+    codes = sorted(set(_DATE_DIRECTIVE.findall(source + arguments)))
+    filters = "".join(f"|replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, source: str | None, arguments: Mapping[str, Any], date: datetime.date) -> None:
+        if not hasattr(tokenizer, "apply_chat_template"):
+            raise TypeError(f"a chat template needs a Hugging Face tokenizer, not a {type(tokenizer).__name__}")
+        if source is None and not tokenizer.chat_template:
+            raise ValueError(
+                f"{describe(tokenizer)} has no chat template; use that of an instruction-tuned model, "
+                "or pass chat_template="
+            )
+        if not isinstance(date, datetime.date):
+            raise TypeError(f"date must be a datetime.date, not {date!r}")
+        if reserved := sorted(_RESERVED.intersection(arguments)):
+            raise TypeError(f"{reserved[0]} is not an argument of tokenize_chat or of a template")
+        try:
+            self._arguments_json = json.dumps(arguments)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"the template's arguments must be JSON data ({error}); "
+                "transformers.utils.get_json_schema turns a function into a tool's schema"
+            ) from None
+        self.tokenizer, self._arguments = tokenizer, json.loads(self._arguments_json)
+        self._tools = self._arguments.pop("tools", None)
+        sanitizes = self._arguments.pop("sanitize_control_tokens", None)
+        self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False) if sanitizes is None else sanitizes)
+        # A tokenizer may have a second template for conversations with tools.
+        sources = [tokenizer.get_chat_template(source, tools) for tools in (None, [{}])]
+        if not all(isinstance(text, str) and "{" in text for text in sources):
+            raise ValueError(f"chat_template must be the text of a Jinja template, not {source!r:.80}")
+        self._sources = [_with_fixed_date(text, date, self._arguments_json) for text in sources]
+
+    def settings(self) -> State:
+        arguments = sorted(json.loads(self._arguments_json).items())  # Nested keys keep their order: it is printed.
+        special = sorted(self.tokenizer.special_tokens_map.items())
+        used = [(name, str(token)) for name, token in special if any(name in text for text in self._sources)]
+        return {
+            "chat_template": digest(json.dumps([self._sources, used]).encode()),
+            "template_arguments": digest(json.dumps(arguments).encode()),
+            "sanitize_control_tokens": self.sanitizes or None,
+        }
+
+    def _options(self, tools: Any) -> dict[str, Any]:
+        tools = tools or self._tools
+        return {"tools": tools, "chat_template": self._sources[tools is not None], **self._arguments}
+
+    def render(self, messages: Any, tools: Any = None, prompt: bool = False) -> Any:
+        """The text of a conversation, or the texts of a list of them."""
+        options = self._options(tools)
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **options)
+        except ImportError:
+            raise
+        except Exception as error:  # A template can raise anything.
+            if type(error).__name__ == "TemplateSyntaxError":
+                raise ValueError(f"the chat template for {describe(self.tokenizer)} is not Jinja: {error}") from None
+            raise BadConversation(f"the chat template refuses it: {error}") from None
+
+    def sanitized_ids(self, messages: list[Message], tools: Any) -> list[int]:
+        options = self._options(tools)
+        return self.tokenizer.apply_chat_template(messages, return_dict=False, sanitize_control_tokens=True, **options)
+
+    def marked_spans(self, messages: list[Message], tools: Any) -> list[tuple[int, int]] | None:
+        """The characters inside `{% generation %}` blocks, if the template has such."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = {**self.tokenizer.special_tokens_map, **self._options(tools)}
+        if not _GENERATION_MARKER.search(options["chat_template"]):
+            return None
+        return render_jinja_template([messages], return_assistant_tokens_mask=True, **options)[1][0]
