@@ -8,28 +8,42 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..core.errors import DataError
+from ..core.errors import DataError, check_choice, check_int
 from ..core.samples import IGNORED, POSITIONS, token_count
+from ..text.pack import BOUNDS, MODEL_FIELDS, extra_fields, join_examples, unpadded
 from .batch import Batch
-
-_MODEL_FIELDS = ("input_ids", "attention_mask", "labels", POSITIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collator:
     """Pads samples into int64 tensors, and adds `labels`. Keeps the fields that have a number per token.
 
+    A batch with packs, or without padding, also holds `use_cache=False`: with a cache, transformers
+    lets the examples of a row see each other.
+
     Args:
         shift_labels: Each label is the next token, for a model that doesn't shift them itself.
         position_ids: Adds positions that restart at each document. The attention mask is then left
             out, since transformers separates packed documents only without one.
         cu_seqlens: Also adds `cu_seqlens`, the documents' bounds in the flattened batch, and `max_seqlen`.
+        padding_side: "right" or "left". With "left", `position_ids` count from each row's first token.
+        pad_to_multiple_of: The batch's width is rounded up to this.
+        padding_free: All samples go into one row, with positions and FlashAttention's `cu_seq_lens_q`,
+            `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
     """
 
     shift_labels: bool = False
     position_ids: bool = False
     cu_seqlens: bool = False
     pad_id: int = 0
+    padding_side: str = "right"
+    pad_to_multiple_of: int = 1
+    padding_free: bool = False
+
+    def __post_init__(self) -> None:
+        check_int("pad_id", self.pad_id)
+        check_choice("padding_side", self.padding_side, ("right", "left"))
+        check_int("pad_to_multiple_of", self.pad_to_multiple_of, 1)
 
     @property
     def wants_positions(self) -> bool:
@@ -40,62 +54,84 @@ class Collator:
 
     def collate(self, samples: Sequence[Mapping[str, Any]], rows: int, empty_width: int) -> Batch:
         """Fills up to `rows` with rows that have no label. Alone, they are `empty_width` long."""
-        fields = [getattr(sample, "data", sample) for sample in samples]
+        fields: list[Any] = [getattr(sample, "data", sample) for sample in samples]
         try:
             lengths = [len(sample["input_ids"]) for sample in fields]
         except (KeyError, TypeError, IndexError):
             raise DataError("a batch holds samples with 'input_ids' and samples without") from None
-        width, keys = max(lengths, default=empty_width), set().union(*fields)
+        keys = set().union(*fields)
+        separates = self.wants_positions or self.padding_free or POSITIONS in keys
+        if separates:  # No mask will hide a sample's own padding.
+            fields = [unpadded(sample) for sample in fields]
+            if self.padding_free:
+                fields, rows = [sample for sample in fields if len(sample["input_ids"])], 1
+                fields = [join_examples(fields)] if fields else []
+            lengths = [len(sample["input_ids"]) for sample in fields]
+        multiple = self.pad_to_multiple_of
+        shape = rows, -(-max(lengths, default=empty_width) // multiple) * multiple
+        arrays = self._arrays(fields, lengths, shape, separates)
+        batch = Batch({key: torch.from_numpy(array) for key, array in arrays.items()})
+        if self.cu_seqlens or self.padding_free:
+            starts = arrays[POSITIONS] == 0
+            starts[:, :1] = True
+            bounds = torch.from_numpy(np.append(np.flatnonzero(starts), starts.size).astype(np.int32))
+            longest = int(np.diff(bounds.numpy()).max(initial=0))
+            if self.cu_seqlens:
+                batch.update(cu_seqlens=bounds, max_seqlen=longest)
+            if self.padding_free:
+                batch.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=longest, max_length_k=longest)
+        # Packs are known by their positions too, because a Trainer strips their bounds.
+        packed = BOUNDS in keys or (POSITIONS in keys and not self.wants_positions)
+        if packed or self.padding_free or (separates and self.padding_side == "left"):
+            batch["use_cache"] = False
+        return batch
+
+    def _arrays(
+        self, fields: list[Any], lengths: list[int], shape: tuple[int, int], separates: bool
+    ) -> dict[str, np.ndarray]:
+        left = self.padding_side == "left"
 
         def stack(key: str, padding: int, default: Callable[[int], Any]) -> np.ndarray:
             values = [sample[key] if key in sample else default(row) for row, sample in enumerate(fields)]
-            return _stack(key, values, lengths, (rows, width), padding)
+            return _stack(key, values, lengths, shape, padding, left)
 
         ids = stack("input_ids", self.pad_id, lambda row: ())
         mask = stack("attention_mask", 0, lambda row: np.ones(lengths[row], np.int64))
-        labels = stack("labels", IGNORED, lambda row: fields[row]["input_ids"]) if "labels" in keys else ids.copy()
+        labelled = any("labels" in sample for sample in fields)
+        labels = stack("labels", IGNORED, lambda row: fields[row]["input_ids"]) if labelled else ids.copy()
         if np.count_nonzero(mask) < mask.size:
             labels[mask == 0] = IGNORED
+            if left:  # A first token would be predicted from padding.
+                labels[mask.cumsum(1) == 1] = IGNORED
             mask[len(fields) :] = 1  # A row that attends to nothing gives NaN in some kernels.
         if self.shift_labels:
             labels[:, :-1], labels[:, -1:] = labels[:, 1:], IGNORED
         arrays = {"input_ids": ids, "attention_mask": mask, "labels": labels}
-        for key in sorted(keys.difference(_MODEL_FIELDS)):
-            if all(_is_per_token(sample[key], n) for sample, n in zip(fields, lengths, strict=True) if key in sample):
-                arrays[key] = stack(key, 0, lambda row: np.zeros(lengths[row], np.int64))
-        if self.wants_positions or POSITIONS in keys:
+        for key in extra_fields(fields, lengths):
+            arrays[key] = stack(key, 0, lambda row: np.zeros(lengths[row], np.int64))
+        if separates:
             arrays[POSITIONS] = positions = stack(POSITIONS, 0, lambda row: np.arange(lengths[row]))
-            for row, length in enumerate(lengths + [0] * (rows - len(lengths))):
-                positions[row, length:] = np.arange(width - length)  # Padding is a document of its own.
+            for row, length in enumerate(lengths + [0] * (shape[0] - len(lengths))):
+                start, padding = 0 if left else length, shape[1] - length
+                positions[row, start : start + padding] = np.arange(padding)  # It is a document of its own.
             del arrays["attention_mask"]
-        batch = Batch({key: torch.from_numpy(array) for key, array in arrays.items()})
-        if self.cu_seqlens:
-            starts = positions == 0
-            starts[:, :1] = True
-            bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
-            batch.update(cu_seqlens=torch.from_numpy(bounds), max_seqlen=int(np.diff(bounds).max(initial=0)))
-        return batch
+        elif left:
+            arrays[POSITIONS] = np.maximum(mask.cumsum(1) - 1, 0)
+        return arrays
 
 
-def _is_per_token(value: Any, length: int) -> bool:
-    array = np.asarray(value) if isinstance(value, (np.ndarray, torch.Tensor)) or _is_number_list(value) else None
-    return array is not None and array.shape == (length,) and array.dtype.kind in "biuf"
-
-
-def _is_number_list(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(member, (int, float)) for member in value)
-
-
-def _stack(key: str, values: list[Any], lengths: list[int], shape: tuple[int, int], padding: int) -> np.ndarray:
+def _stack(
+    key: str, values: list[Any], lengths: list[int], shape: tuple[int, int], padding: int, left: bool
+) -> np.ndarray:
     if list(map(len, values)) != lengths:
         raise DataError(f"a sample's {key!r} is not as long as its 'input_ids'")
     flat = np.concatenate(values) if values else np.empty(0, np.int64)
-    is_float = flat.dtype.kind == "f" and key not in _MODEL_FIELDS
+    is_float = flat.dtype.kind == "f" and key not in MODEL_FIELDS
     flat = flat.astype(np.float32 if is_float else np.int64, copy=False)
     if flat.size == shape[0] * shape[1]:
         return flat.reshape(shape)
-    array = np.full(shape, padding, flat.dtype)
-    array[: len(lengths)][np.arange(shape[1]) < np.array(lengths, np.int64)[:, None]] = flat
+    array, columns = np.full(shape, padding, flat.dtype), np.arange(shape[1])
+    array[: len(lengths)][(columns[::-1] if left else columns) < np.array(lengths, np.int64)[:, None]] = flat
     return array
 
 

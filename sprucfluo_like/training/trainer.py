@@ -103,4 +103,7 @@ def _indexable(data: Any) -> Any:
     """The Trainer shards a list rightly, and drops its own padding from the metrics."""
     if isinstance(data, Mapping):
         return {name: _indexable(part) for name, part in data.items()}
-    return [dict(sample) for sample in read_whole(data)] if isinstance(data, IterDataPipe) else data
+    if not isinstance(data, IterDataPipe):
+        return data
+    # From a plain dict, the Trainer strips what the model doesn't take. GLMCollator needs the lengths.
+    return [sample if "ctxlen" in sample else dict(sample) for sample in read_whole(data)]
