@@ -6,6 +6,7 @@ The names exported here are the public ones. Modules below this one are not.
 from typing import Any
 
 from . import corpus
+from .conversations import as_conversation, load_conversations
 from .core.context import Context
 from .core.cursor import Cursor
 from .core.errors import DataError, StateError
@@ -21,6 +22,7 @@ from .stages.iterable import from_iterable
 from .stages.map import filter as filter
 from .stages.map import flatmap
 from .stages.map import map as map
+from .stages.materialize import materialize
 from .stages.mix import SampleMultiplexerDataPipe, mix
 from .stages.shard import flat_shard_by_rank, shard_by_rank
 from .stages.shuffle import seeded_shuffle, shuffle
@@ -29,12 +31,16 @@ from .stages.slice import slice as slice
 from .stages.split import split
 from .storage.opening import expand_paths, load_from_fsspec_fancy
 from .storage.options import Limits, Network
+from .text.chat import tokenize_chat
+from .text.chatglm import chatglm_pairs, tokenize_chatglm
 from .text.encoders import tokenizer_backend
 from .text.group import concatenate_and_group_texts, group_tokens, tokenize_and_group_texts
+from .text.pack import pack_examples
 from .text.tokenize import tokenize
 from .training.adapters import PipeDataset, accelerate_loader
 from .training.batch import Batch, BatchInfo
 from .training.collate import Collator
+from .training.glm import GLMCollator
 from .training.hashing import hash_lines, hash_samples
 from .training.loader import Loader
 from .training.reweighting import DomainReweighter
@@ -44,6 +50,14 @@ __version__ = "0.1.0"
 
 # `map`, `filter` and `slice` are public too, but a star import must not hide the built-ins.
 __all__ = [
+    "GLMCollator",
+    "as_conversation",
+    "load_conversations",
+    "materialize",
+    "tokenize_chat",
+    "chatglm_pairs",
+    "tokenize_chatglm",
+    "pack_examples",
     "Batch",
     "BatchInfo",
     "Collator",

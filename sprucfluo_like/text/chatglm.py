@@ -166,6 +166,7 @@ class TokenizeChatGLM(ConversationStage):
     ) -> None:
         super().__init__(source, tokenizer, backend, on_error, max_errors)
         self.windows = windows
+        self.reads_epoch = windows.p <= 0
 
     def settings(self, run: Run) -> State:
         return {"tokenizer": self.encoder(run).fingerprint, **asdict(self.windows)}

@@ -34,10 +34,14 @@ class ConversationStage(Stage):
         self.backend = check_choice("backend", backend, BACKENDS)
         self.skips = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         self.max_errors = check_int("max_errors", max_errors, 0)
+        self.runs_user_code = not hasattr(self.tokenizer, "get_vocab")
 
     def encoder(self, run: Run) -> Encoder:
         key = ("encoder", id(self.tokenizer), self.backend)
         return run.shared(key, lambda: make_encoder(self.tokenizer, self.backend))
+
+    def contents(self, run: Run) -> Any:
+        return self.skips and self.max_errors + 1
 
     def examples(self, conversations: list[Conversation], context: Context) -> Iterator[Outcome]:
         """One outcome for each conversation, in order."""

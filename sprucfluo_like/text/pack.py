@@ -114,6 +114,7 @@ def best_fit(lengths: Sequence[int], size: int) -> list[list[int]]:
 
 class Pack(Stage):
     stage = "pack_examples"
+    reads_epoch = True
 
     def __init__(self, source: IterDataPipe, seq_len: int, window: int | None, too_long: str, seed: int) -> None:
         super().__init__(source)
@@ -128,6 +129,9 @@ class Pack(Stage):
     def settings(self, run: Run) -> State:
         # too_long is left out, so that a run stopped by a long example can resume and skip it.
         return {"seq_len": self.seq_len, "window": self.window, "seed": str(self.seed)}
+
+    def contents(self, run: Run) -> Any:
+        return self.skips
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
         return _PackCursor(self.open_source(context, state), self, context, state)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing", "loader"]
+SUITES = ["stream", "mixing", "loader", "chat"]
 
 
 def default_corpus():
