@@ -1,16 +1,15 @@
 """Token ids of texts, with the tokens that given stretches of characters fall in."""
 
-import os
 import re
+import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..core.conversation import BadConversation
-from .answers import Span
+from .answers import Span, common_start
 from .encoders import Encoder
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -78,15 +77,20 @@ class _Spelling:
         return [(first, last + 1) for first, last in zip(found[::2], found[1::2], strict=True)]
 
 
+_spellings: "weakref.WeakKeyDictionary[Encoder, _Spelling | None]" = weakref.WeakKeyDictionary()
+
+
 class Aligner:
     """A token belongs to a span if any of its characters does. The back end has no say in that."""
 
     def __init__(self, tokenizer: Any, encoder: Encoder) -> None:
         self._tokenizer, self._encoder = tokenizer, encoder
         self._has_offsets = bool(getattr(tokenizer, "is_fast", False))
+        if encoder not in _spellings:
+            _spellings[encoder] = self._make_spelling()
+        self._spelling = _spellings[encoder]
 
-    @cached_property
-    def _spelling(self) -> _Spelling | None:
+    def _make_spelling(self) -> _Spelling | None:
         core = getattr(self._tokenizer, "backend_tokenizer", None)
         if core is None or type(core.model).__name__ != "BPE":
             return None
@@ -116,14 +120,17 @@ class Aligner:
             raise BadConversation(_UNALIGNED)
         tokens, chars = range(len(ids)), encoding.token_to_chars
         return [
-            (bisect_right(tokens, start, key=lambda i: chars(i)[1]), bisect_left(tokens, stop, key=lambda i: chars(i)[0]))
+            (
+                bisect_right(tokens, start, key=lambda i: chars(i)[1]),
+                bisect_left(tokens, stop, key=lambda i: chars(i)[0]),
+            )
             for start, stop in spans
         ]
 
     def _shared(self, head: str, ids: np.ndarray) -> tuple[int, bool]:
         """How many tokens a text has in common with its beginning, and whether the next one straddles the cut."""
         own = self._ids(head).tolist()
-        count = len(os.path.commonprefix([own, ids[: len(own)].tolist()]))
+        count = len(common_start(own, ids[: len(own)].tolist()))
         if len(own) - count > 1:
             raise BadConversation(_UNALIGNED)
         return count, count < len(own)

@@ -5,15 +5,15 @@ rendered again with a placeholder for an answer, and what differs between the tw
 """
 
 import contextlib
-import os
 import re
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.context import logger
 from ..core.conversation import BadConversation, Message, called_function
 from .template import ChatTemplate, describe
 
 Span = tuple[int, int]
+S = TypeVar("S", str, list[int])
 
 _PLACEHOLDER = "Zq9Slot"
 _THIN_SPACE = "\u2009"  # Put around a placeholder, it shows whether the template trims.
@@ -26,17 +26,64 @@ _UNLOCATED = (
 )
 
 
+def common_start(first: S, second: S) -> S:
+    return first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))]
+
+
+class _Habits(NamedTuple):
+    """What a template writes around any answer."""
+
+    lead: str  # Between the generation prompt and the answer's words, such as an empty thought.
+    closings: list[str]  # Each runs to the end of an end-of-turn token.
+
+    def closing_length(self, after: str) -> int:
+        return next((len(closing) for closing in self.closings if after.startswith(closing)), 0)
+
+
+def _study(template: ChatTemplate, tools: Any) -> _Habits:
+    render, tokenizer = template.render, template.tokenizer
+    messages = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant") * 2]
+    try:
+        one = render(messages[:-2], tools)
+    except BadConversation:  # It may insist on a system message.
+        messages.insert(0, {"role": "system", "content": "system"})
+        one = render(messages[:-2], tools)
+    before, _, last = one.rpartition(_PLACEHOLDER)
+    lead = after_question = between = ""
+    with contextlib.suppress(BadConversation):
+        prompt = render(messages[:-3], tools, prompt=True)
+        shared = common_start(before, prompt)
+        rest = before[len(shared) :]
+        # Without a generation prompt, the rest may be the role's own header.
+        if _PLACEHOLDER in shared and (not rest.strip() or prompt != render(messages[:-3], tools)):
+            lead = rest
+    with contextlib.suppress(BadConversation, ValueError):
+        _, after_question, between, _, _ = render(messages, tools).split(_PLACEHOLDER)
+
+    added = sorted((token for token in tokenizer.get_added_vocab() if token.strip() and token in one), key=len)
+    marker = re.compile(rf"\s*(?:{'|'.join([*map(re.escape, reversed(added)), _MARKER_LIKE])})")
+    eos, always = tokenizer.eos_token, common_start(last, between)
+    closings = [always[: always.index(eos) + len(eos)]] if eos and eos in always else []
+    if found := marker.match(last):
+        closings.append(found[0])
+    # An earlier answer may close as a question does, with another token than the last answer.
+    if (found := marker.match(after_question)) and between.startswith(found[0]):
+        closings.append(found[0])
+    if not closings:
+        logger.warning("the chat template for %s has no end-of-turn token to learn", describe(tokenizer))
+    return _Habits(lead, closings)
+
+
 class AnswerFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._outlines: dict[tuple[str, ...], list[str] | None] = {}
-        self._closings: list[str] | None = None
-        self._lead = ""
+        self._habits: dict[bool, _Habits] = {}  # With tools, a tokenizer may use another template.
 
     def spans(self, messages: list[Message], tools: Any, text: str, wanted: list[int]) -> list[Span]:
         """The characters of each wanted message's answer, with its end-of-turn token."""
-        if self._closings is None:
-            self._study(tools)
+        if bool(tools) not in self._habits:
+            self._habits[bool(tools)] = _study(self._template, tools)
         if not tools and (known := self._by_outline(messages, text)):
             with contextlib.suppress(KeyError):
                 return [known[index] for index in wanted]
@@ -56,38 +103,6 @@ class AnswerFinder:
                         "pass a chat_template= that prints tool calls"
                     )
         return spans
-
-    def _study(self, tools: Any) -> None:
-        """Learns what closes an answer, and what stands between the generation prompt and its words."""
-        render, tokenizer = self._template.render, self._template.tokenizer
-        messages = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant") * 2]
-        try:
-            one = render(messages[:2], tools)
-            prompt = render(messages[:1], tools, prompt=True)
-        except BadConversation:  # It may insist on a system message.
-            messages.insert(0, {"role": "system", "content": "system"})
-            one, prompt = render(messages[:3], tools), render(messages[:2], tools, prompt=True)
-        before, _, last = one.rpartition(_PLACEHOLDER)
-        shared = os.path.commonprefix([before, prompt])
-        # Without a generation prompt, the rest would be the role's own header.
-        if _PLACEHOLDER in shared and (prompt != render(messages[:-3], tools) or not before[len(shared) :].strip()):
-            self._lead = before[len(shared) :]
-        after_question = between = ""
-        with contextlib.suppress(BadConversation, ValueError):
-            _, after_question, between, _, _ = render(messages, tools).split(_PLACEHOLDER)
-        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        marker = re.compile(rf"\s*(?:{'|'.join([*(re.escape(t) for t in added if t in one), _MARKER_LIKE])})")
-        eos, always = tokenizer.eos_token, os.path.commonprefix([last, between])
-        closings = [always[: always.index(eos) + len(eos)]] if eos and eos in always else []
-        closings += [found[0] for found in [marker.match(last)] if found]
-        # An earlier answer may close as a question does, with another token than the last one.
-        closings += [found[0] for found in [marker.match(after_question)] if found and between.startswith(found[0])]
-        if not closings:
-            logger.warning("the chat template for %s has no end-of-turn token to learn", describe(tokenizer))
-        self._closings = closings
-
-    def _closing_length(self, after: str) -> int:
-        return next((len(closing) for closing in self._closings or () if after.startswith(closing)), 0)
 
     def _outline(self, roles: tuple[str, ...]) -> list[str] | None:
         """Fixed text, then for each slot: the space before, its message's number, the space after, fixed text."""
@@ -118,7 +133,7 @@ class AnswerFinder:
             content = message["content"] if keeps_left else message["content"].lstrip()
             content = content if keeps_right else content.rstrip()
             if message["role"] == "assistant" and "tool_calls" not in message:
-                spans[int(number)] = (at, at + len(content) + self._closing_length(after))
+                spans[int(number)] = (at, at + len(content) + self._habits[False].closing_length(after))
             filled += (content, after)
             at += len(content) + len(after)
         return spans if "".join(filled) == text else None
@@ -143,8 +158,9 @@ class AnswerFinder:
             before, after = self._template.render(swapped, tools).split(placeholder)
         except (BadConversation, ValueError):
             return None
+        habits = self._habits[bool(tools)]
         if not text.startswith(before):  # Its reasoning or its tool call begins where the lead does.
-            before = before.removesuffix(self._lead)
-        closing = self._closing_length(after)
+            before = before.removesuffix(habits.lead)
+        closing = habits.closing_length(after)
         start, stop = len(before), len(text) - len(after) + closing
         return (start, stop) if start < stop and text.startswith(before) and text.endswith(after[closing:]) else None

@@ -1,5 +1,6 @@
 """A tokenizer's chat template with its arguments, giving the same text on any day."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -63,6 +64,8 @@ class ChatTemplate:
         if not all(isinstance(text, str) and "{" in text for text in sources):
             raise ValueError(f"chat_template must be the text of a Jinja template, not {source!r:.80}")
         self._sources = [_with_fixed_date(text, date, self._arguments_json) for text in sources]
+        with contextlib.suppress(BadConversation):  # Only a syntax error says something about every conversation.
+            self.render([{"role": "user", "content": "?"}])
 
     def settings(self) -> State:
         arguments = sorted(json.loads(self._arguments_json).items())  # Nested keys keep their order: it is printed.

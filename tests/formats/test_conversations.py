@@ -21,7 +21,11 @@ def turns(*roles):
 
 FORMS = [
     {**TWO_ROUNDS, "id": 7},
-    {"messages": [{**one, "content": [{"type": "text", "text": c} for c in one["content"]]} for one in TWO_ROUNDS["messages"]]},
+    {
+        "messages": [
+            {**one, "content": [{"type": "text", "text": c} for c in one["content"]]} for one in TWO_ROUNDS["messages"]
+        ]
+    },
     {"conversations": turns("system", "human", "gpt", "human", "gpt")},
     {"conversations": turns("user", "assistant", "user", "assistant"), "system": "S"},
     {"instruction": "Q1", "input": "more", "output": "A1", "system": "S", "history": [["Q0", "A0"]]},

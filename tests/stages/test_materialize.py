@@ -73,7 +73,9 @@ def test_a_plain_trainer_runs_epochs_and_evaluates(tmp_path, packed):
     from transformers import Trainer, TrainingArguments
 
     tokenizer = chat_tokenizer("qwen")[0]
-    source = sf.load_conversations(write(tmp_path / "a.jsonl", [chat(f"Q{n}", "yes " * (n % 4 + 1)) for n in range(40)]))
+    source = sf.load_conversations(
+        write(tmp_path / "a.jsonl", [chat(f"Q{n}", "yes " * (n % 4 + 1)) for n in range(40)])
+    )
     parts = {}
     for name, part in source.split({"train": 3, "eval": 1}).items():
         pipe = part.then(sf.tokenize_chat, tokenizer, 128)

@@ -32,7 +32,7 @@ MISTRAL = """\
 {{- '<s>' }}
 {%- for turn in turns %}
     {%- if turn.role == 'user' %}
-        {%- if not loop.first and loop.previtem.role == 'user' %}{{ raise_exception('roles must alternate') }}{% endif %}
+        {%- if not loop.first and loop.previtem.role == 'user' %}{{ raise_exception('must alternate') }}{% endif %}
         {{- '[INST] ' + (messages[0].content + '\\n\\n' if own and loop.revindex <= 2 else '') }}
         {{- turn.content + '[/INST]' }}
     {%- elif turn.tool_calls is defined %}[TOOL_CALLS] {{ turn.tool_calls[0].function | tojson }}{{ eos_token }}

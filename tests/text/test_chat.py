@@ -5,7 +5,7 @@ import unicodedata
 from itertools import groupby
 
 import pytest
-from tokenizers import AddedToken
+from tokenizers import AddedToken, decoders
 from transformers import ByT5Tokenizer
 
 import sprucfluo_like as sf
@@ -38,19 +38,12 @@ def answers(tokenizer, sample):
     labels, ids = sample["labels"].tolist(), sample["input_ids"].tolist()
     assert all(label in (-100, token) for label, token in zip(labels, ids, strict=True))
     runs = [list(run) for kept, run in groupby(labels, lambda label: label != -100) if kept]
-    if not getattr(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), "byte_fallback", False):
-        decoder = getattr(tokenizer, "backend_tokenizer", None) and tokenizer.backend_tokenizer.decoder
-        if decoder or not tokenizer.is_fast:
-            return [tokenizer.decode(run) for run in runs]
-    return [layouts_decoder(tokenizer).decode(tokenizer.convert_ids_to_tokens(run)) for run in runs]
-
-
-def layouts_decoder(tokenizer):
-    from tokenizers import decoders
-
-    if tokenizer.backend_tokenizer.model.byte_fallback:
-        return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    return decoders.ByteLevel()
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    if core is None or core.decoder:
+        return [tokenizer.decode(run) for run in runs]
+    pieces = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    decoder = pieces if core.model.byte_fallback else decoders.ByteLevel()
+    return [decoder.decode(tokenizer.convert_ids_to_tokens(run)) for run in runs]
 
 
 def squeezed(texts):
@@ -73,7 +66,7 @@ def random_chat(rng, rounds=3):
 def test_ids_are_the_templates_and_labels_are_the_answers(style, train_on):
     (tokenizer, end), rng = chat_tokenizer(style), random.Random(style)
     conversations, options = [random_chat(rng) for _ in range(150)], {"date_string": "1 May"}
-    assert sf.tokenizer_backend(tokenizer).name == "gigatoken"
+    assert sf.tokenizer_backend(tokenizer).name == ("huggingface" if style == "smol" else "gigatoken")
     samples = list(tokenized(conversations, tokenizer, train_on=train_on, **options))
     for conversation, sample in zip(conversations, samples, strict=True):
         messages = conversation["messages"]
@@ -112,6 +105,7 @@ def other_tokenizers():
     yield ByT5Tokenizer(), ["the sea</s>", "a cat</s>"]
 
 
+@pytest.mark.filterwarnings("ignore:This sequence already has")
 def test_tokenizers_of_other_kinds():
     conversation = chat("Say  the sea, naïve 中", "the sea", "more", "a cat")
     template = TURNS.replace("BODY", "{{ m.content }}")

@@ -103,7 +103,10 @@ def summed_loss(model, batch):
 
 
 def loss_alone(model, samples):
-    rows = [{key: torch.tensor([plain(one.get(key, one["input_ids"]))]) for key in ("input_ids", "labels")} for one in samples]
+    rows = [
+        {key: torch.tensor([plain(one.get(key, one["input_ids"]))]) for key in ("input_ids", "labels")}
+        for one in samples
+    ]
     return sum(summed_loss(model, row) for row in rows)
 
 
@@ -117,7 +120,9 @@ COLLATORS = [
 ]
 
 
-@pytest.mark.parametrize("make", [lambda: tiny_llama("sdpa"), lambda: tiny_llama("eager"), lambda: tiny_model(layers=2)])
+@pytest.mark.parametrize(
+    "make", [lambda: tiny_llama("sdpa"), lambda: tiny_llama("eager"), lambda: tiny_model(layers=2)]
+)
 def test_the_loss_of_a_batch_is_that_of_its_examples_alone(make):
     model, given = make().eval(), examples(random.Random(0), 12, 14)
     packs = list(sf.from_iterable(given).then(sf.pack_examples, 24))
