@@ -42,7 +42,19 @@ def called_function(call: Any) -> Any:
     return (call.get("function") or call) if isinstance(call, Mapping) else None
 
 
+def is_plain(message: Any) -> bool:
+    """Whether it is a known role and a text, and nothing else, as nearly all are."""
+    return (
+        type(message) is dict
+        and len(message) == 2
+        and type(message.get("content")) is str
+        and message.get("role") in ROLES
+    )
+
+
 def _checked_message(given: Any, number: int) -> Message:
+    if is_plain(given) and given["content"] and not given["content"].isspace():
+        return given
     if not isinstance(given, Mapping):
         raise BadConversation(f"message {number} is {given!r:.60}; it must be an object with 'role' and 'content'")
     # Tables give every message every column, and templates test for the keys.
@@ -64,7 +76,7 @@ def _checked_message(given: Any, number: int) -> Message:
 
 
 def checked_conversation(messages: Any, tools: Any = None) -> Conversation:
-    """A copy in which each content is a string. Raises BadConversation if it can't be trained on."""
+    """The conversation, with each content as a string. Raises BadConversation if it can't be trained on."""
     if not isinstance(messages, (list, tuple)):
         raise BadConversation(f"the messages must be a list, not {messages!r:.60}")
     checked = [_checked_message(message, number) for number, message in enumerate(messages, 1)]

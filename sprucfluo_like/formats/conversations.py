@@ -10,6 +10,7 @@ from ..core.conversation import (
     Message,
     called_function,
     checked_conversation,
+    is_plain,
     text_of,
 )
 
@@ -38,7 +39,7 @@ def _parsed(value: Any, what: str) -> Any:
 
 def _objects(value: Any, key: str) -> list[Record]:
     entries = _parsed(value, repr(key))
-    if not isinstance(entries, list) or not all(isinstance(entry, Mapping) for entry in entries):
+    if not isinstance(entries, list) or not all(isinstance(entry, (dict, Mapping)) for entry in entries):
         raise BadConversation(f"{key!r} must be a list of objects, not {value!r:.60}")
     return entries
 
@@ -55,6 +56,8 @@ def _tool_call(call: Any) -> Any:
 
 def _message(entry: Record) -> Message:
     message = dict(entry)
+    if is_plain(message):
+        return message
     speaker, value = message.pop("from", None), message.pop("value", None)
     role = speaker if message.get("role") is None else message["role"]
     content = value if message.get("content") is None else message["content"]

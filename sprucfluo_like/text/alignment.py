@@ -77,6 +77,18 @@ class _Spelling:
         return [(first, last + 1) for first, last in zip(found[::2], found[1::2], strict=True)]
 
 
+def _by_offsets(encoding: Any, start: int, stop: int) -> Span:
+    chars, count = encoding.token_to_chars, len(encoding)
+    first, end = encoding.char_to_token(start), encoding.char_to_token(stop - 1)
+    if first is None:  # Whitespace may be in no token.
+        first = bisect_right(range(count), start, key=lambda index: chars(index)[1])
+    if end is None:
+        end = bisect_left(range(count), stop, key=lambda index: chars(index)[0])
+    while end < count and chars(end)[0] < stop:  # A character can be several tokens.
+        end += 1
+    return first, end
+
+
 _spellings: "weakref.WeakKeyDictionary[Encoder, _Spelling | None]" = weakref.WeakKeyDictionary()
 
 
@@ -115,17 +127,11 @@ class Aligner:
             return found
         if not self._has_offsets:
             return [(self._shared(text[:a], ids)[0], sum(self._shared(text[:b], ids))) for a, b in spans]
-        encoding = encoding or self._encodings([text]).encodings[0]
-        if encoding.ids != ids.tolist():
-            raise BadConversation(_UNALIGNED)
-        tokens, chars = range(len(ids)), encoding.token_to_chars
-        return [
-            (
-                bisect_right(tokens, start, key=lambda i: chars(i)[1]),
-                bisect_left(tokens, stop, key=lambda i: chars(i)[0]),
-            )
-            for start, stop in spans
-        ]
+        if encoding is None:
+            encoding = self._encodings([text]).encodings[0]
+            if encoding.ids != ids.tolist():
+                raise BadConversation(_UNALIGNED)
+        return [_by_offsets(encoding, start, stop) for start, stop in spans]
 
     def _shared(self, head: str, ids: np.ndarray) -> tuple[int, bool]:
         """How many tokens a text has in common with its beginning, and whether the next one straddles the cut."""

@@ -1,6 +1,5 @@
 """Conversations to token ids, with labels on the answers alone."""
 
-import contextlib
 import datetime
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -116,9 +115,10 @@ class _Labeller:
     def __init__(self, pipe: TokenizeChat, run: Run) -> None:
         self._options, self._template, self._make = pipe.options, pipe.template, sample_maker()
         self._finder, self._aligner = AnswerFinder(pipe.template), Aligner(pipe.tokenizer, pipe.encoder(run))
+        self._render = pipe.template.renderer()
 
     def examples(self, conversations: list[Conversation]) -> Iterator[Outcome]:
-        texts = self._render(conversations)
+        texts = list(map(self._text, conversations))
         rows = self._aligner.encode([_without_surrogates(text) for text in texts if isinstance(text, str)])
         for conversation, text in zip(conversations, texts, strict=True):
             outcome: Outcome
@@ -130,23 +130,16 @@ class _Labeller:
                 outcome = error
             yield outcome
 
-    def _render(self, conversations: list[Conversation]) -> list[str | BadConversation]:
-        texts: dict[int, str | BadConversation] = {}
-        plain = {index: one["messages"] for index, one in enumerate(conversations) if "tools" not in one}
-        with contextlib.suppress(BadConversation):  # One call is quicker, but doesn't say which it refuses.
-            texts.update(zip(plain, self._template.render(list(plain.values())) if plain else (), strict=True))
-        for index, one in enumerate(conversations):
-            if index not in texts:
-                try:
-                    texts[index] = self._template.render(one["messages"], one.get("tools"))
-                except BadConversation as error:
-                    texts[index] = error
-        return [texts[index] for index in range(len(conversations))]
+    def _text(self, conversation: Conversation) -> str | BadConversation:
+        try:
+            return self._render(conversation["messages"], conversation.get("tools"))
+        except BadConversation as error:
+            return error
 
     def _encoded(self, messages: list[Message], tools: Any, text: str, rows: Iterator[Any]) -> _Encoded:
         ids, encoding = next(rows)
         if self._template.sanitizes:
-            ids = np.array(self._template.sanitized_ids(messages, tools), np.int64)
+            ids, encoding = np.array(self._template.sanitized_ids(messages, tools), np.int64), None
         return _Encoded(messages, tools, text, ids, encoding)
 
     def _fitted(self, whole: _Encoded) -> Examples:
@@ -206,7 +199,7 @@ class _Labeller:
         while low < high:
             middle = (low + high) // 2
             kept = [one for i, one in enumerate(messages) if i >= starts[middle] or roles[i] in INSTRUCTING_ROLES]
-            text = self._template.render(kept, whole.tools)
+            text = self._render(kept, whole.tools)
             shorter = self._encoded(kept, whole.tools, text, self._aligner.encode([_without_surrogates(text)]))
             if len(shorter.ids) <= max_len:
                 best, high = shorter, middle

@@ -4,10 +4,10 @@ import contextlib
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.conversation import BadConversation, Message
+from ..core.conversation import BadConversation, Message, is_plain
 from ..core.cursor import State
 from ..core.state import digest
 
@@ -60,7 +60,7 @@ class ChatTemplate:
         sanitizes = self._arguments.pop("sanitize_control_tokens", None)
         self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False) if sanitizes is None else sanitizes)
         # A tokenizer may have a second template for conversations with tools.
-        sources = [tokenizer.get_chat_template(source, tools) for tools in (None, [{}])]
+        sources = [tokenizer.get_chat_template(source, tools) for tools in (None, [{"name": "any"}])]
         if not all(isinstance(text, str) and "{" in text for text in sources):
             raise ValueError(f"chat_template must be the text of a Jinja template, not {source!r:.80}")
         self._sources = [_with_fixed_date(text, date, self._arguments_json) for text in sources]
@@ -81,8 +81,7 @@ class ChatTemplate:
         tools = tools or self._tools
         return {"tools": tools, "chat_template": self._sources[tools is not None], **self._arguments}
 
-    def render(self, messages: Any, tools: Any = None, prompt: bool = False) -> Any:
-        """The text of a conversation, or the texts of a list of them."""
+    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         options = self._options(tools)
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **options)
@@ -92,6 +91,28 @@ class ChatTemplate:
             if type(error).__name__ == "TemplateSyntaxError":
                 raise ValueError(f"the chat template for {describe(self.tokenizer)} is not Jinja: {error}") from None
             raise BadConversation(f"the chat template refuses it: {error}") from None
+
+    def renderer(self) -> Callable[[list[Message], Any], str]:
+        """`render`, but quicker for plain messages, which transformers would only copy twice."""
+        from transformers import PreTrainedTokenizerBase
+        from transformers.utils import chat_template_utils
+
+        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
+        method = getattr(self.tokenizer.apply_chat_template, "__func__", None)
+        if compile_template is None or method is not PreTrainedTokenizerBase.apply_chat_template:
+            return self.render
+        variables = {**self.tokenizer.special_tokens_map, "documents": None, **self._options(None)}
+        compiled = compile_template(variables.pop("chat_template"))
+        variables = {**compiled.globals, **variables, "add_generation_prompt": False}
+
+        def render(messages: list[Message], tools: Any) -> str:
+            if not tools and all(map(is_plain, messages)):
+                with contextlib.suppress(Exception):  # The long way words the error.
+                    context = compiled.new_context({**variables, "messages": messages}, shared=True)
+                    return "".join(compiled.root_render_func(context))
+            return self.render(messages, tools)
+
+        return render
 
     def sanitized_ids(self, messages: list[Message], tools: Any) -> list[int]:
         options = self._options(tools)

@@ -13,12 +13,13 @@ ARGUMENTS = {"date_string": "1 May 2025"}
 
 
 def tokenizer_of(kind):
-    from transformers import AutoTokenizer
+    from transformers import AddedToken, AutoTokenizer
 
     if kind == "SmolLM2":
         return AutoTokenizer.from_pretrained(SMOL)
     tokenizer = gpt2() if kind == "GPT-2" else AutoTokenizer.from_pretrained("google-t5/t5-small")
-    tokenizer.add_tokens(MARKERS, special_tokens=True)
+    # The fast path wants all added tokens matched at the same stage, and GPT-2 normalizes its own.
+    tokenizer.add_tokens([AddedToken(text, special=True, normalized=kind == "GPT-2") for text in MARKERS])
     tokenizer.chat_template = LLAMA3
     return tokenizer
 
