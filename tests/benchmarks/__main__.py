@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing", "loader", "chat"]
+SUITES = ["stream", "mixing", "loader", "stores", "chat"]
 
 
 def default_corpus():
