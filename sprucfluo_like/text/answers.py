@@ -52,7 +52,7 @@ def _study(template: ChatTemplate, tools: Any) -> _Habits:
     lead = after_question = between = ""
     with contextlib.suppress(BadConversation):
         prompt = render(messages[:-3], tools, prompt=True)
-        shared = common_start(before, prompt)
+        shared = re.sub(r"<[^<>\s]*\Z", "", common_start(before, prompt))  # Not half of a marker.
         rest = before[len(shared) :]
         # Without a generation prompt, the rest may be the role's own header.
         if _PLACEHOLDER in shared and (not rest.strip() or prompt != render(messages[:-3], tools)):
@@ -88,21 +88,35 @@ class AnswerFinder:
             with contextlib.suppress(KeyError):
                 return [known[index] for index in wanted]
         try:
-            spans = [self._by_swapping(messages, tools, text, index) for index in wanted]
+            return [
+                self._checked(messages, tools, text, i, self._by_swapping(messages, tools, text, i)) for i in wanted
+            ]
         except BadConversation:
             answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
             marked = self._template.marked_spans(messages, tools)
             if marked is None or len(marked) != len(answers):
                 raise
-            spans = [marked[answers.index(index)] for index in wanted]
-        for index, (start, stop) in zip(wanted, spans, strict=True):
-            for call in messages[index].get("tool_calls", ()):
-                if called_function(call)["name"] not in text[start:stop]:
-                    raise BadConversation(
-                        f"the chat template leaves out the tool call in message {index + 1}; "
-                        "pass a chat_template= that prints tool calls"
-                    )
-        return spans
+        return [self._checked(messages, tools, text, i, marked[answers.index(i)]) for i in wanted]
+
+    def _checked(self, messages: list[Message], tools: Any, text: str, index: int, span: Span) -> Span:
+        """An answer must hold its tool calls, and none of their results."""
+        if "tool_calls" not in messages[index]:
+            return span
+        if not all(called_function(call)["name"] in text[slice(*span)] for call in messages[index]["tool_calls"]):
+            raise BadConversation(
+                f"the chat template leaves out the tool call in message {index + 1}; "
+                "pass a chat_template= that prints tool calls"
+            )
+        other_results = [
+            {**one, "content": _PLACEHOLDER + one["content"]} if at > index and one["role"] == "tool" else one
+            for at, one in enumerate(messages)
+        ]
+        if not self._template.render(other_results, tools).startswith(text[: span[1]]):
+            raise BadConversation(
+                f"the chat template prints a tool's result inside message {index + 1}, where it would get labels; "
+                "pass a chat_template= that has {% generation %} around each answer alone"
+            )
+        return span
 
     def _outline(self, roles: tuple[str, ...]) -> list[str] | None:
         """Fixed text, then for each slot: the space before, its message's number, the space after, fixed text."""

@@ -60,7 +60,7 @@ class ChatTemplate:
         sanitizes = self._arguments.pop("sanitize_control_tokens", None)
         self.sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False) if sanitizes is None else sanitizes)
         # A tokenizer may have a second template for conversations with tools.
-        sources = [tokenizer.get_chat_template(source, tools) for tools in (None, [{"name": "any"}])]
+        sources = [tokenizer.get_chat_template(source), tokenizer.get_chat_template(source, [{}])]
         if not all(isinstance(text, str) and "{" in text for text in sources):
             raise ValueError(f"chat_template must be the text of a Jinja template, not {source!r:.80}")
         self._sources = [_with_fixed_date(text, date, self._arguments_json) for text in sources]

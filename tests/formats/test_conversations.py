@@ -119,6 +119,14 @@ def test_a_bad_record_is_located_or_counted(tmp_path, record, cause):
     assert list(stream) == [TWO_ROUNDS] * 2 and stream.counters() == {"bad_records": 1}
 
 
+@pytest.mark.parametrize("gap", [b"", b"\n \n"])
+def test_each_conversation_knows_its_line(tmp_path, gap):
+    lines = [jsonl([chat(f"Q{n}", "A")]) for n in range(6)]
+    path = write(tmp_path / "a.jsonl", b"".join([*lines[:2], gap, *lines[2:]]))
+    found = [one.where for lane in range(2) for one in sf.load_conversations(path).iterate(lane, 2)]
+    assert found == [f"{path}, line {n + 1 + (2 if gap and n > 1 else 0)}" for n in range(6)]
+
+
 def test_where_a_conversation_came_from_changes_no_split(tmp_path):
     records = [chat(f"Q{n}", "A") for n in range(40)]
     here, there = write(tmp_path / "a.jsonl", records), write(tmp_path / "moved" / "b.jsonl", records[::-1])

@@ -154,6 +154,15 @@ def test_tool_calls_have_labels_and_their_results_have_none(style, call):
     assert [text.strip() for text in answers(tokenizer, sample)] == [call, f"It is 2{end}"]
 
 
+def test_a_result_that_the_template_prints_inside_the_call_is_refused(smol):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}"
+        "{% if m.tool_calls %}{{ m.tool_calls | tojson }} = {{ messages[2].content }}{% endif %}</s>{% endfor %}"
+    )
+    with pytest.raises(sf.DataError, match="result inside message 2"):
+        list(tokenized([WITH_TOOLS], smol, chat_template=template))
+
+
 def test_reasoning_has_labels_where_the_template_keeps_it():
     tokenizer, end = chat_tokenizer("qwen")
     inline = chat("q", "<think>old</think>one", "r", "<think>new</think>two")

@@ -184,6 +184,21 @@ def test_text_rows_and_chat_packs_share_a_mix_on_any_world_size():
         assert set(batch) == {"input_ids", "labels", "position_ids", "use_cache"}
 
 
+def test_the_loader_trainer_trains_on_packs_and_keeps_chatglms_lengths(tmp_path):
+    from transformers import TrainingArguments
+
+    packs = sf.from_iterable(given := examples(random.Random(0), 12, 14)).then(sf.pack_examples, 24)
+    settings = TrainingArguments(tmp_path, max_steps=2, per_device_eval_batch_size=64, use_cpu=True, report_to="none")
+    trainer = sf.LoaderTrainer(tiny_model(), settings, train_dataset=packs.cycle(), eval_dataset=packs)
+    assert trainer.train().global_step == 2
+    labels = sum(label != -100 for one in given for label in one["labels"][1:])
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_alone(trainer.model, given) / labels, rel=1e-4)
+    windows = stored_recipes()["chatglm"]
+    options = {"train_dataset": windows, "eval_dataset": windows, "data_collator": sf.GLMCollator()}
+    batch = next(iter(sf.LoaderTrainer(tiny_model(), settings, **options).get_eval_dataloader()))
+    assert batch["attention_mask"].shape[1:] == (1, 12, 12)
+
+
 def stored_recipes():
     glm = sf.from_iterable([chat("a long question " * n, "answer") for n in range(1, 4)]).then(
         sf.tokenize_chatglm, byte_ids, 12, gmask_id=1, bos_id=2, eos_id=3, strategy="doublesliding", p=0
