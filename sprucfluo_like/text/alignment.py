@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.conversation import BadConversation
 from .answers import Span, common_start
-from .encoders import Encoder
+from .encoders import Encoder, is_standard
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _PROBE = "The answer:\n\n  naïve 中文."
@@ -112,14 +112,19 @@ class Aligner:
     def _ids(self, text: str) -> np.ndarray:
         return next(iter(self._encoder.encode([text], False, [])))
 
-    def _encodings(self, texts: list[str]) -> Any:
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    def _encodings(self, texts: list[str]) -> list[tuple[list[int], Any]]:
+        """Each text's ids and offsets."""
+        tokenizer, direct = self._tokenizer, is_standard(self._tokenizer)
+        # A call also undoes any truncation or padding that an earlier one has left on the core.
+        batch = tokenizer(["a"] if direct else texts, add_special_tokens=False, verbose=False)
+        if direct:
+            return [(one.ids, one) for one in tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)]
+        return list(zip(batch.input_ids, batch.encodings, strict=True))
 
     def encode(self, texts: list[str]) -> Iterator[tuple[np.ndarray, Any]]:
         """Each text's ids, and what `token_spans` needs with them."""
         if texts and self._has_offsets and self._spelling is None:
-            batch = self._encodings(texts)
-            return ((np.array(ids, np.int64), one) for ids, one in zip(batch.input_ids, batch.encodings, strict=True))
+            return ((np.array(ids, np.int64), one) for ids, one in self._encodings(texts))
         return ((ids, None) for ids in (self._encoder.encode(texts, False, []) if texts else ()))
 
     def token_spans(self, text: str, ids: np.ndarray, encoding: Any, spans: list[Span]) -> list[Span]:
@@ -128,8 +133,8 @@ class Aligner:
         if not self._has_offsets:
             return [(self._shared(text[:a], ids)[0], sum(self._shared(text[:b], ids))) for a, b in spans]
         if encoding is None:
-            encoding = self._encodings([text]).encodings[0]
-            if encoding.ids != ids.tolist():
+            ((own, encoding),) = self._encodings([text])
+            if own != ids.tolist():
                 raise BadConversation(_UNALIGNED)
         return [_by_offsets(encoding, start, stop) for start, stop in spans]
 

@@ -216,14 +216,19 @@ class _FastEncoder(_SnapshotEncoder):
         return None
 
 
-def _snapshot(tokenizer: Any) -> str | None:
-    """The configuration of a fast tokenizer, if that describes it in full."""
+def is_standard(tokenizer: Any) -> bool:
+    """Whether it is a fast tokenizer that leaves all encoding to its Rust core."""
     from transformers import PreTrainedTokenizerFast
 
-    methods = ("__call__", "_encode_plus")
-    if not isinstance(tokenizer, PreTrainedTokenizerFast) or any(
-        getattr(type(tokenizer), name) is not getattr(PreTrainedTokenizerFast, name) for name in methods
-    ):
+    return isinstance(tokenizer, PreTrainedTokenizerFast) and all(
+        getattr(type(tokenizer), name) is getattr(PreTrainedTokenizerFast, name)
+        for name in ("__call__", "_encode_plus")
+    )
+
+
+def _snapshot(tokenizer: Any) -> str | None:
+    """The configuration of a fast tokenizer, if that describes it in full."""
+    if not is_standard(tokenizer):
         return None
     if type(tokenizer.backend_tokenizer.model).__name__ == "Unigram":
         return None  # Its scores lose their last bit in JSON, which changes how ties are broken.

@@ -110,6 +110,7 @@ def test_tokenizers_of_other_kinds():
     conversation = chat("Say  the sea, naïve 中", "the sea", "more", "a cat")
     template = TURNS.replace("BODY", "{{ m.content }}")
     for tokenizer, expected in other_tokenizers():
+        tokenizer("settings that stay on the core", truncation=True, max_length=4)
         (sample,) = tokenized([conversation], tokenizer, chat_template=template)
         theirs = tokenizer.apply_chat_template(conversation["messages"], chat_template=template)
         assert sample["input_ids"].tolist() == theirs["input_ids"]
