@@ -11,6 +11,7 @@ from . import harness
 
 SUITES = ["stream", "mixing", "loader", "stores", "curriculum"]
 SUITES = ["stream", "mixing", "loader", "stores", "prepared"]
+SUITES = ["stream", "mixing", "loader", "stores", "chat"]
 
 
 def default_corpus():
