@@ -5,9 +5,7 @@ The names exported here are the public ones. Modules below this one are not.
 
 from typing import Any
 
-from . import corpus, curriculum
-from . import corpus, formats
-from . import corpus
+from . import corpus, curriculum, formats
 from .conversations import as_conversation, load_conversations
 from .core.context import Context
 from .core.cursor import Cursor
@@ -108,8 +106,8 @@ __all__ = [
     "load_wikitext",
     "materialize",
     "mix",
-    "prepare_domains",
     "pack_examples",
+    "prepare_domains",
     "register_format",
     "seeded_shuffle",
     "shard_by_rank",

@@ -1,16 +1,14 @@
 """Paths in, conversations out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from .core.conversation import BadConversation
 from .core.errors import DataError
 from .core.pipe import Pipe
-from .formats import registry
-from .formats.base import NOTHING, Chunk, Request, numbered
+from .formats.base import NOTHING
 from .formats.conversations import read_conversation
 from .sources import file_source
-from .storage.content import Content
 from .storage.decompress import BadData
 from .storage.paths import Paths
 
@@ -24,7 +22,7 @@ def load_conversations(paths: Paths, shard_by_rank: bool = True, **options: Any)
     """
     if "columns" in options:
         raise TypeError("load_conversations takes no columns=; the form of a record decides its fields")
-    return file_source(paths, shard_by_rank, reader=_read, convert=_convert, variant="conversations", **options)
+    return file_source(paths, shard_by_rank, convert=_convert, variant="conversations", **options)
 
 
 def as_conversation(record: Any) -> dict[str, Any]:
@@ -33,15 +31,6 @@ def as_conversation(record: Any) -> dict[str, Any]:
         return read_conversation(record)
     except BadConversation as error:
         raise DataError(f"the record {record!r:.120}: {error}") from None
-
-
-def _read(content: Content, request: Request) -> Iterator[Chunk]:
-    """Every conversation asks for its place, which a line reader finds by going through the whole chunk."""
-    for chunk in registry.read(content, request):
-        last = len(chunk.raw) - 1
-        word, _, first = chunk.place(0).rpartition(" ") if last > 0 else ("", "", "")
-        is_counted = first.isdecimal() and chunk.place(last) == f"{word} {int(first) + last}"
-        yield chunk._replace(place=numbered(word, int(first))) if is_counted else chunk
 
 
 def _convert(record: Any, where: Callable[[], str]) -> Any:

@@ -2,12 +2,12 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from .core.context import Context, Run
 from .core.cursor import CountingCursor, Cursor, State, skip
-from .core.errors import DataError
+from .core.errors import DataError, StateError
 from .core.pipe import Pipe
 from .formats.base import ReadOptions
 from .formats.fields import extractor
@@ -107,10 +107,10 @@ class _Stream(_Source):
 
     @property
     def shards(self) -> int:
-        """One, if it shuffles, skips, takes or interleaves: sharding would change what those do."""
+        """One, if it shuffles, skips, takes, batches or interleaves: sharding would change what those do."""
         step: Any = getattr(self.dataset, "_ex_iterable", None)
         names = [f"{kind}ExamplesIterable" for kind in _SHARDWISE] + ["SelectColumnsIterable"]
-        while type(step).__name__ in names and not getattr(step, "with_indices", False):
+        while type(step).__name__ in names and not any(getattr(step, x, False) for x in ("with_indices", "batched")):
             if not hasattr(step, "ex_iterable"):
                 return self.dataset.num_shards
             step = step.ex_iterable
@@ -141,11 +141,16 @@ class _StreamCursor(Cursor):
     def __init__(self, pipe: _Stream, pieces: list[Piece], state: State | None) -> None:
         self._piece: int = state["piece"] if state else 0
         self._done: int = state["items"] if state else 0
+        self._first: str | None = state["first"] if state else None  # A digest of the piece's first item.
         self._items = self._read(pipe, pieces)
 
     def _read(self, pipe: _Stream, pieces: list[Piece]) -> Iterator[Any]:
         for piece in islice(pieces, self._piece, None):
             items = pipe.read(piece)
+            first = list(islice(items, 1))
+            if self._done and sampled_digest(first) != self._first:
+                raise StateError("the dataset begins with another row than when the state was saved")
+            self._first, items = sampled_digest(first), chain(first, items)
             skip(items, self._done)
             for item in items:
                 self._done += 1
@@ -156,7 +161,7 @@ class _StreamCursor(Cursor):
         return next(self._items)
 
     def state(self) -> State:
-        return {"piece": self._piece, "items": self._done}
+        return {"piece": self._piece, "items": self._done, "first": self._first}
 
     def close(self) -> None:
         self._items.close()  # type: ignore[attr-defined]

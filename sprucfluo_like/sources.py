@@ -1,20 +1,19 @@
 """The options that all sources over files share, turned into a pipe."""
 
 import codecs
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from .core.errors import check_choice, check_int
+from .core.errors import check_choice
 from .core.pipe import Pipe
 from .formats import registry
 from .formats.base import Reader, ReadOptions
+from .formats.datasets import locate, take_storage_options
 from .formats.source import FileSource
 from .storage.decompress import MAGIC
-from .storage.listing import Locations
-from .storage.options import Limits, Network
-from .storage.paths import Paths, expand_braces
+from .storage.options import Limits
+from .storage.paths import Paths
 
 
 def file_source(
@@ -26,10 +25,7 @@ def file_source(
     format: str | None = None,
     encoding: str | None = None,
     members: str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_size: int = 50 * 2**30,
     limits: Limits = Limits(),
-    network: Network = Network(),
     text_key: str | None = None,
     columns: tuple[str, ...] | None = None,
     reader: Reader = registry.read,
@@ -38,8 +34,8 @@ def file_source(
     **sharing: Any,
 ) -> Pipe:
     """See `load_records` for users' options, `ReadOptions` for the rest, and `FileSource` for `sharing`."""
-    if not (isinstance(limits, Limits) and isinstance(network, Network)):
-        raise TypeError("limits must be an sf.Limits, and network an sf.Network")
+    if not isinstance(limits, Limits):
+        raise TypeError("limits must be an sf.Limits")
     fsspec_args = dict(extra_fsspec_args or {})
     compression = fsspec_args.pop("compression", "infer")
     own = registry.user_formats
@@ -56,8 +52,6 @@ def file_source(
         convert=convert,
         variant=variant,
     )
-    cache = (
-        None if cache_dir is None else (Path(cache_dir).expanduser().absolute(), check_int("cache_size", cache_size, 1))
-    )
-    locations = Locations(tuple(expand_braces(paths, limits.paths)), fsspec_args, expand_globs, network, members, cache)
+    locations = locate(paths, fsspec_args, limits=limits, **take_storage_options(sharing))
+    locations = replace(locations, expand_globs=expand_globs, members=members)
     return FileSource(locations, options, reader, shard_by_rank=shard_by_rank, **sharing)

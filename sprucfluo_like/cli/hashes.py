@@ -81,7 +81,7 @@ def _of_samples(name: str, data: Any, choice: _Choice) -> Iterator[Hash]:
         size, lanes, data = size or data.global_batch_size, lanes or data.lanes, data.pipe
     if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
         raise UsageError(f"{name} is a {type(data).__name__}, not a pipe, a Loader or a dataset")
-    if getattr(data, "endless", False) and choice.limit is None and choice.steps is None:
+    if getattr(data, "unbounded", False) and choice.limit is None and choice.steps is None:
         raise UsageError(f"{name} is endless; give --limit or --steps")
     key = choice.key or _token_key(data)
     if size is None:

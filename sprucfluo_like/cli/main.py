@@ -4,9 +4,8 @@ import sys
 
 import typer
 
-from . import caches
-from .analyze import analyze_command
 from . import caches, prepare
+from .analyze import analyze_command
 from .hashes import diff_command, hash_command
 from .output import printable
 from .recipes import UsageError

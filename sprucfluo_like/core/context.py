@@ -95,6 +95,7 @@ class Context:
     path: str = ""  # The enclosing mixes' names for this branch, as "web/english/".
     run: Run = field(default_factory=Run)
     clock: Clock = field(default_factory=Clock)
+    timed: bool = True  # False under a stage that doesn't pass the clock on.
     replicated: bool = False  # Other ranks run this very lane.
 
     @property
@@ -114,7 +115,7 @@ class Context:
         return replace(self, lane=(self.lane + epoch) % self.lanes, epochs=(*self.epochs, epoch))
 
     def single_lane(self) -> "Context":
-        return replace(self, lane=0, lanes=1, ranks=1, replicated=False)
+        return replace(self, lane=0, lanes=1, ranks=1, replicated=False, timed=False)
 
     def without_ranks(self) -> "Context":
         if self.ranks == 1:

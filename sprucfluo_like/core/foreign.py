@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import IterDataPipe
@@ -150,7 +151,7 @@ class _ForeignCursor(Cursor):
         return open_whole(pipe)
 
     def _open_inner(self, pipe: Pipe) -> Iterator[Any]:
-        cursor = pipe.open(pipe.narrow(self._context))
+        cursor = pipe.open(replace(pipe.narrow(self._context), timed=False))
         self._inner.append(cursor)
         while True:
             token = ambient_opener.set(open_whole)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import chain, groupby
 from typing import Any
 
+from ..core.context import logger
 from ..storage.content import Content
 from ..storage.decompress import CHUNK_BYTES, BadData, split_suffix
 from ..storage.paths import is_stray, may_match
@@ -20,13 +21,23 @@ _TEXT_FIELDS = ("txt", "text")
 _LOOK_AHEAD_BYTES = 2**24
 
 
+def _without_strays(members: Iterator[Member], archive: Content) -> Iterator[Member]:
+    has_warned = False
+    for member in members:
+        if not is_stray(member.name):
+            yield member
+        elif not has_warned:
+            has_warned = True
+            logger.warning("%r: leaving out members that are not data, such as %r", archive.stored_name, member.name)
+
+
 def _read_members(members: Iterator[Member], request: Request, read: Reader) -> Iterator[Chunk]:
     options, matched = request.options, False
     if request.depth >= options.limits.archive_depth:
         limit = options.limits.archive_depth
         raise BadData(f"archives are nested more than {limit} deep; raise it with sf.Limits(archive_depth=...)")
     for name, _, chunks, unit in members:
-        if is_stray(name) or not may_match(name, options.members):
+        if not may_match(name, options.members):
             continue
         matched = True
         try:
@@ -56,7 +67,7 @@ def _are_one_sample(first: Member, second: Member) -> bool:
 def read_tar(content: Content, request: Request, read: Reader) -> Iterator[Chunk]:
     """It is a WebDataset if its first two members are fields of one sample."""
     options = request.options
-    members = (member for member in tar_members(content) if not is_stray(member.name))
+    members = _without_strays(tar_members(content), content)
     if options.format == "webdataset":
         return _read_samples(members, request)
     if options.format not in (None, "tar") or options.members is not None:
@@ -136,4 +147,4 @@ def _zip_members(content: Content, request: Request) -> Iterator[Member]:
 
 
 def read_zip(content: Content, request: Request, read: Reader) -> Iterator[Chunk]:
-    return _read_members(_zip_members(content, request), request, read)
+    return _read_members(_without_strays(_zip_members(content, request), content), request, read)

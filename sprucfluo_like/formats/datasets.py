@@ -31,12 +31,13 @@ def locate(
     network: Network = Network(),
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int = 50 * 2**30,
+    limits: Limits = Limits(),
 ) -> Locations:
     if not isinstance(network, Network):
         raise TypeError("network must be an sf.Network")
     check_int("cache_size", cache_size, 1)
     cache = None if cache_dir is None else (Path(cache_dir).expanduser().absolute(), cache_size)
-    patterns = tuple(expand_braces(paths, Limits().paths))
+    patterns = tuple(expand_braces(paths, limits.paths))
     return Locations(patterns, dict(extra_fsspec_args or {}), network=network, cache=cache)
 
 

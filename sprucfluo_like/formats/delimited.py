@@ -30,15 +30,23 @@ def _find_header(lines: list[str], preferred: str, wanted: set[str]) -> tuple[in
         for delimiter in sorted(delimiters, key=lambda mark: -len(_cells(lines[index], mark)))
         if any(cells := _cells(lines[index], delimiter))
     ]
-    named = (row for row in rows if wanted & {cell.casefold() for cell in row[2]})
-    # A table of one column has no delimiter in its header, and none unquoted below it.
-    wide = (row for row in rows if sum(map(bool, row[2])) > 1 and _stands_apart(lines, row[0], row[1]))
+    start = int(bool(declared))
+    named = (
+        row for row in rows if wanted & {cell.casefold() for cell in row[2]} and _are_titles(lines[start : row[0]], row)
+    )
+    wide = (row for row in rows if any(row[2][1:]) and _are_titles(lines[start : row[0]], row, must_stand_apart=True))
     return next(chain(named, wide, rows), (len(lines), preferred))[:2]
 
 
-def _stands_apart(lines: list[str], index: int, delimiter: str) -> bool:
-    """Whether what is above a line looks like a title: nothing, or something with an empty row under it."""
-    return index == 0 or not any(_cells(lines[index - 1], delimiter)) or lines[index - 1].startswith(("#", "sep="))
+def _are_titles(above: list[str], header: tuple[int, str, list[str]], must_stand_apart: bool = False) -> bool:
+    """Whether lines can be passed over: comments, text with an empty row under it, or single cells over a table."""
+    if any(line.count('"') % 2 for line in above):  # The supposed header lies inside a quoted cell.
+        return False
+    filled = [0 if line.startswith("#") else sum(map(bool, _cells(line, header[1]))) for line in above]
+    if not any(filled):
+        return True
+    widest, width = max(filled), sum(map(bool, header[2]))
+    return (filled[-1] == 0 and sum(map(bool, filled)) < 3) or (not must_stand_apart and widest == 1 < width)
 
 
 def read_delimited(content: Content, request: Request, delimiter: str, quoted: bool = True) -> Iterator[Chunk]:
@@ -57,7 +65,8 @@ def read_delimited(content: Content, request: Request, delimiter: str, quoted: b
     lines = (line.decode(errors="surrogateescape") for _, line in numbered_lines(content, request))
     top = list(islice(lines, _HEADER_WITHIN))
     above, delimiter = _find_header(top, delimiter, set(wanted)) if top else (0, delimiter)
-    padded = bool(top[above:]) and f"{delimiter} " in top[above]  # As typed by hand: "id, text".
+    header = next(csv.reader([top[above].rstrip()], delimiter=delimiter), []) if top[above:] else []
+    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)  # As typed: "id, text".
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     rows = csv.reader(
         bounded(chain(top[above:], lines)), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=padded
@@ -78,7 +87,7 @@ def read_delimited(content: Content, request: Request, delimiter: str, quoted: b
         for cells in rows:
             if not names:
                 names = _names(cells, wanted)
-            elif cells == [""] if len(names) == 1 and not any(cells) else any(cell.strip() for cell in cells):
+            elif len(cells) == len(names) == 1 or (any(cells) if len(cells) > 1 else "".join(cells).strip()):
                 yield Chunk([cells], decode, lambda _, line=line: f"line {line}")  # type: ignore[misc]
             line, size = above + rows.line_num + 1, 0
     except csv.Error as error:

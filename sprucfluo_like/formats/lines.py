@@ -4,6 +4,7 @@ import codecs
 import functools
 import io
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from ..storage.content import Content, file_chunks
@@ -77,9 +78,15 @@ def read_lines(content: Content, request: Request, decode: Callable[[bytes], Any
     def describe(number: int, offset: int) -> str:
         return f"line {skipped() + number + 1}" if start <= _COUNT_LINES_UP_TO else f"the line at byte {offset:,}"
 
-    def place(lines: list[bytes], number: int, offset: int, index: int) -> str:
-        index = [i for i, line in enumerate(lines) if line.strip()][index]
-        return describe(number + index, offset + sum(map(len, lines[:index])))
+    def placer(lines: list[bytes], number: int, offset: int) -> Callable[[int], str]:
+        @functools.cache
+        def starts() -> list[tuple[int, int]]:
+            offsets = accumulate(map(len, lines), initial=offset)
+            return [
+                (number + i, at) for i, (line, at) in enumerate(zip(lines, offsets, strict=False)) if not line.isspace()
+            ]
+
+        return lambda index: describe(*starts()[index])
 
     number, offset = 0, start
     try:
@@ -90,7 +97,7 @@ def read_lines(content: Content, request: Request, decode: Callable[[bytes], Any
             if offset == 0 and lines:
                 lines[0] = lines[0].removeprefix(codecs.BOM_UTF8) or b" "
             records = [line for line in lines if not line.isspace()]
-            yield Chunk(records, decode, functools.partial(place, lines, number, offset), offset if file else None)
+            yield Chunk(records, decode, placer(lines, number, offset), offset if file else None)
             number, offset = number + len(lines), end
             if stop is not None and offset >= stop:
                 return

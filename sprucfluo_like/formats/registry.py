@@ -79,7 +79,8 @@ def read(content: Content, request: Request, leaf: Reader | None = None) -> Iter
     own = next((kind for kind in options.user_formats if kind.name == name), None)
     is_archive = found in _ARCHIVES and not (own and detect.claimed_format(content) not in _ARCHIVES)
     name = found if is_archive else name or found
-    if name not in _ARCHIVES and is_member and not matches(content.name, options.members and options.members + "*"):
+    is_wanted = any(matches(known_as, options.members) for known_as in (content.name, content.stored_name))
+    if name not in _ARCHIVES and is_member and not is_wanted:
         return iter(())
     if own and not is_archive:
         return _read_user_format(own, content, request)
@@ -90,4 +91,6 @@ def read(content: Content, request: Request, leaf: Reader | None = None) -> Iter
         name = name or ("text" if is_document else detect.text_format(content))
     if name in _ARCHIVES:
         return (read_zip if name == "zip" else read_tar)(content, request, partial(read, leaf=leaf))
+    if leaf is not None:
+        raise BadData(f"this is {name}, not the corpus's published text; read it with load_corpus or load_hf")
     return _READERS[name](content, request)

@@ -48,7 +48,8 @@ class FileSource(Pipe):
         return {self.by_rank}
 
     def files(self, run: Run) -> list[Entry]:
-        return run.shared((self, "files"), lambda: self.locations.files(run, sizes=self.balance == "size"))
+        needs_sizes = self.balance == "size" or self.locations.cache is not None
+        return run.shared((self, "files"), lambda: self.locations.files(run, needs_sizes))
 
     def _sizes(self, run: Run) -> list[int | None]:
         return [entry.size if self.balance == "size" else None for entry in self.files(run)]
@@ -74,13 +75,13 @@ class FileSource(Pipe):
         }
 
     def contents(self, run: Run) -> Any:
-        files = self.files(run)
+        files = self.files(run) if self.balance == "size" else self.locations.files(run)
         if unversioned := next((entry for entry in files if entry.version is None), None):
             run.warn_once(
                 f"{unversioned.location} has no version, so a cache won't notice a change that keeps its size"
             )
-        versions = [[ascii(entry.location), entry.version] for entry in files]
-        return [versions, self.skips and [self.max_errors, repr(self.options.limits)]]
+        versions = [[ascii(entry.location), entry.size, entry.version] for entry in files]
+        return [versions, self.options.compression, self.skips and [self.max_errors, repr(self.options.limits)]]
 
     def pieces(self, context: Context) -> list[Piece]:
         run = context.run

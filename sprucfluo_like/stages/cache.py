@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ class Cache(Stage):
     def length(self, context: Context) -> int | None:
         return self.source.length(context)
 
-    def _folder(self, run: Run) -> Path:
+    def keyed_folder(self, run: Run) -> Path:
         contents = [pipe.contents(run) for pipe in _upstream(self.source)]
         folder = self.folder / f"{FOLDER}{json_digest([self.recipe(run), contents, sorted(run.extras)])}"
         if read_checked(folder / "about") is None:
@@ -80,8 +81,8 @@ class Cache(Stage):
                 context.run.warn_once(
                     f"{self.source!r} differs in each epoch, so each is cached; shuffle after .cache()"
                 )
-        folder = context.run.shared((self, "folder"), lambda: self._folder(context.run))
-        return _CacheCursor(self.source, context, folder / name, state)
+        folder = context.run.shared((self, "folder"), lambda: self.keyed_folder(context.run))
+        return _CacheCursor(self.source, replace(context, timed=False), folder / name, state)
 
 
 class _CacheCursor(Cursor):
@@ -112,14 +113,15 @@ class _CacheCursor(Cursor):
 
     def _open_segment(self) -> Iterator[Any]:
         path = self._stem.with_name(f"{self._stem.name}.{self._segment:06d}")
-        data = read_checked(path)
-        if data is None:
+        data = read_checked(path) or memoryview(b"")
+        header_size = 4 + int.from_bytes(data[:4], "little")
+        header = orjson.loads(data[4:header_size]) if data else {}
+        # A run that resumed over changed files may have written segments that begin elsewhere.
+        if header.get("start") != json_digest(self._start):
             items = self._record(path)
             skip(items, self._used)
             return items
         self.close()
-        header_size = 4 + int.from_bytes(data[:4], "little")
-        header = orjson.loads(data[4:header_size])
         if self._used > len(header["sizes"]):
             raise StateError(f"{path}: holds fewer items than the state had taken from it")
         self._next_start = header["after"], header["ended"]
@@ -138,7 +140,9 @@ class _CacheCursor(Cursor):
                 ended = False
                 break
         self._next_start = after, _ = self._source.state(), ended
-        header = orjson.dumps({"sizes": [len(part) for part in parts], "after": after, "ended": ended})
+        header = orjson.dumps(
+            {"start": json_digest(self._start), "sizes": [len(part) for part in parts], "after": after, "ended": ended}
+        )
         write_checked(path, b"".join([len(header).to_bytes(4, "little"), header, *parts]), self._context.run)
 
     def state(self) -> State:

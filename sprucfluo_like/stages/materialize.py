@@ -47,12 +47,12 @@ def materialize(
     again by the key and the `version` of `.cache()`. Without one, it is deleted with the dataset.
     """
     pipe = as_pipe(pipe)
-    if pipe.endless:
+    if pipe.unbounded:
         raise ValueError(f"{pipe!r} is endless; bound it with .take(n)")
     with closing(Run()) as run:
         if folder is None:
             return _temporary(pipe, run)
-        path = Cache(pipe, folder, version)._folder(run) / FILE_NAME
+        path = Cache(pipe, folder, version).keyed_folder(run) / FILE_NAME
         if (dataset := _existing(path)) is not None:
             return dataset
         with FileLock(path.with_suffix(".lock")):  # One rank writes, and the others wait for it.

@@ -2,10 +2,6 @@
 
 from ..core.context import Context, Timeline
 from ..core.errors import check_int
-from ..core.process import called_from
-
-# These read ahead for other lanes, store items or resume by a replay, so the clock means nothing below them.
-_CLOCKLESS = ("sprucfluo_like.stages.shard", "sprucfluo_like.stages.cache", "sprucfluo_like.core.foreign")
 
 
 def check_step_size(samples_per_step: int | None) -> int | None:
@@ -16,7 +12,7 @@ class Steps:
     """Made when a cursor opens. A Loader's steps come before `samples_per_step`."""
 
     def __init__(self, stage: str, context: Context, samples_per_step: int | None) -> None:
-        if any(map(called_from, _CLOCKLESS)):
+        if not context.timed:
             raise ValueError(
                 f"{stage} follows the training step, so it can't be read through shard_by_rank, flat_shard_by_rank, "
                 "cache or a stage that is not sprucfluo_like's. Put it after that stage"

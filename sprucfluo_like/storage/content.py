@@ -80,6 +80,7 @@ class Content:
             self.file = source if source.size is not None else None
         else:
             self.head, self.chunks = peek(source, _SNIFF_BYTES)
+        self.stored_name = name
         self.name, claimed = split_suffix(name)
         self.codec = detect(self.head) if compression == "infer" else compression
         if self.codec:

@@ -40,6 +40,7 @@ class HttpStore(RemoteStore):
         options["client_kwargs"] = {"trust_env": has_proxy, **options.get("client_kwargs", {})}
         self._new_filesystem = functools.partial(HTTPFileSystem, asynchronous=True, skip_instance_cache=True, **options)
         self._filesystem: Any = None
+        self.first_seen: dict[str, tuple[int | None, str | None]] = {}  # Sizes and versions, by URL.
         self.takes_ranges = False  # Until a reply shows it.
 
     async def _connected(self) -> Any:
@@ -78,6 +79,9 @@ class HttpStore(RemoteStore):
             except aiohttp.ClientResponseError as error:
                 if error.status not in (400, 403, 405, 501):  # A signed URL is good for GET alone.
                     raise
+                response = await self.request("GET", url, "0-0")
+            if response.method == "HEAD" and response.content_length == 0:  # Some servers say so of any file.
+                response.release()
                 response = await self.request("GET", url, "0-0")
             async with response:
                 if response.url.path.endswith("/"):
@@ -120,6 +124,10 @@ class HttpReader(Reader):
         self._whole_at = 0
         self._turn = asyncio.Lock()
 
+    @property
+    def is_sequential(self) -> bool:
+        return not self._store.takes_ranges
+
     async def _append(self, data: bytearray, start: int, stop: int) -> None:
         if not self._store.takes_ranges or self._whole is not None:
             async with self._turn:
@@ -149,8 +157,8 @@ class HttpReader(Reader):
     async def _get(self, start: int, stop: int) -> Any:
         response = await self._store.request("GET", self._url, f"{start}-{stop - 1}")
         size, version = _total_size(response), _version(response) if response.status != 416 else None
-        self.size = size if self.size is None else self.size
-        self.version = self.version or version
+        known = (size if self.size is None else self.size, self.version or version)
+        self.size, self.version = self._store.first_seen.setdefault(self._url, known)
         shrunk = response.status == 416 and start < (self.size or 0)
         replaced = self.network.check_versions and version not in (None, self.version)
         if size not in (None, self.size) or shrunk or replaced:

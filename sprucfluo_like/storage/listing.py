@@ -81,15 +81,19 @@ class Locations:
         if self.expand_globs is False:
             raise DataError(f"{redact(url)}: is a folder, and expand_globs is False")
         matched = store.glob(url) if is_glob else {url: None}
-        found = {name: entry for name, entry in matched.items() if entry}
-        strays = [name for name in found if is_stray(re.split(r"[/\\]", name)[-1])]
-        for folder in sorted(matched.keys() - found.keys()):
-            for name, entry in store.walk(folder).items():
-                if may_match(name, self.members):
-                    found[entry.path] = entry
-                    strays += [entry.path] * is_stray(name)
+        # Each file, by its path below the part of the pattern that is spelled out.
+        fixed = re.split(r"[*?[]", url)[0].rpartition("/")[0]
+        fixed = (local_path(fixed) if is_local(url) else fixed.partition("://")[2]).strip("/")
+        below = {name: name.partition(fixed)[2] if is_glob and fixed in name and fixed else "" for name in matched}
+        named = {
+            entry.path: (entry, below[name] or name.rpartition("/")[2]) for name, entry in matched.items() if entry
+        }
+        for folder in sorted(name for name, entry in matched.items() if not entry):
+            named.update({entry.path: (entry, f"{below[folder]}/{name}") for name, entry in store.walk(folder).items()})
+        found = {path: entry for path, (entry, name) in named.items() if may_match(name, self.members)}
+        strays = [path for path in found if is_stray(named[path][1].replace(os.sep, "/"))]
         if strays:
-            strays = sorted(set(strays))
+            strays.sort()
             shown = ", ".join(map(redact, strays[:5]))
             run.warn_once(f"{redact(url)}: leaving out {len(strays)} files that are not data: {shown}")
         names = sorted(found.keys() - set(strays), key=lambda name: name.replace(os.sep, "/"))

@@ -93,6 +93,11 @@ class Reader(ABC):
         self.entry, self.network = entry, network
         self.size, self.version = entry.size, entry.version  # Learned from the first reply if unknown.
 
+    @property
+    def is_sequential(self) -> bool:
+        """Whether going back means starting again."""
+        return False
+
     @abstractmethod
     async def _append(self, data: bytearray, start: int, stop: int) -> None:
         """Appends the range, or its part before the end of the file. What came before a failure stays."""

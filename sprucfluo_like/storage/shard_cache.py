@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -97,12 +97,13 @@ class ShardCache:
 class _CachedReader(Reader):
     def __init__(self, reader: Reader, cache: ShardCache) -> None:
         super().__init__(reader.entry, reader.network)
-        self._reader, self._cache = reader, cache
+        self._reader, self._cache, self._turn = reader, cache, asyncio.Lock()
 
     async def _append(self, data: bytearray, start: int, stop: int) -> None:
-        for number in range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)):
-            block, offset = await self._cache.block(self._reader, number), number * BLOCK_BYTES
-            data += block[max(start - offset, 0) : stop - offset]
+        async with self._turn if self._reader.is_sequential else nullcontext():
+            for number in range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)):
+                block, offset = await self._cache.block(self._reader, number), number * BLOCK_BYTES
+                data += block[max(start - offset, 0) : stop - offset]
 
     async def close(self) -> None:
         await self._reader.close()

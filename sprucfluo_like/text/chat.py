@@ -12,12 +12,11 @@ from ..core.conversation import INSTRUCTING_ROLES, BadConversation, Conversation
 from ..core.cursor import State
 from ..core.errors import check_choice, check_int
 from ..core.pipe import Pipe
-from ..core.samples import IGNORED
+from ..core.samples import IGNORED, sample_maker
 from .alignment import Aligner
 from .answers import AnswerFinder
 from .encoders import _without_surrogates
 from .examples import ConversationStage, Examples, Outcome
-from .sample import sample_maker
 from .template import DEFAULT_DATE, ChatTemplate
 
 

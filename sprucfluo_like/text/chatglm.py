@@ -13,10 +13,9 @@ from ..core.cursor import State
 from ..core.errors import DataError, check_choice, check_int
 from ..core.pipe import Pipe
 from ..core.randomness import random_below
-from ..core.samples import IGNORED
+from ..core.samples import IGNORED, sample_maker
 from ..core.state import digest
 from .examples import ConversationStage, Examples, Outcome
-from .sample import sample_maker
 
 STRATEGIES = ("truncation", "singlesliding", "doublesliding")
 

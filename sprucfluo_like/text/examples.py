@@ -110,7 +110,7 @@ class _ExamplesCursor(BlockCursor):
         for reason, count in outcome.left_out.items():
             self._counts = {**self._counts, reason: self._counts.get(reason, 0) + count}
         self._fruitless = 0 if outcome.samples else self._fruitless + 1
-        if self._fruitless == _MAX_FRUITLESS and pipe.endless:
+        if self._fruitless == _MAX_FRUITLESS and pipe.unbounded:
             raise starved(pipe.stage, self._fruitless)
 
     def state(self) -> State:

@@ -13,9 +13,8 @@ from ..core.cursor import MAX_REJECTED, BlockCursor, Cursor, State, starved
 from ..core.errors import DataError, check_choice, check_int
 from ..core.pipe import Pipe
 from ..core.randomness import permutation
-from ..core.samples import IGNORED, POSITIONS, token_count
+from ..core.samples import IGNORED, POSITIONS, sample_maker, token_count
 from ..core.stage import Stage
-from .sample import sample_maker
 
 BOUNDS = "cu_seqlens"
 MODEL_FIELDS = ("input_ids", "attention_mask", "labels", POSITIONS)
@@ -159,7 +158,7 @@ class _PackCursor(BlockCursor):
                     break
             else:
                 self._leave_out(length)
-                if (rejected := rejected + 1) == MAX_REJECTED and pipe.endless:
+                if (rejected := rejected + 1) == MAX_REJECTED and pipe.unbounded:
                     raise starved(pipe.stage, rejected)
         if not examples:
             raise StopIteration

@@ -54,14 +54,16 @@ class Checkpoint:
     plan: Plan
     position: Position
     changes: Changes
+    drop_last: bool
 
 
-def dump_part(recipe: bytes, plan: Plan, position: Position, changes: Changes) -> str:
+def dump_part(recipe: bytes, plan: Plan, drop_last: bool, position: Position, changes: Changes) -> str:
     """One rank's state: a checksum, then JSON."""
     shared = {
         "world_size": plan.world_size,
         "batch_size": plan.batch_size,
         "lanes": plan.lanes,
+        "drop_last": drop_last,
         "timeline": position.timeline.stretches,
         "step": position.step,
         "epoch": position.epoch,
@@ -132,6 +134,7 @@ def load(states: Any, rank: int, world_size: int) -> Checkpoint:
         Plan(timeline.step_size, shared["lanes"], 0, saved_size, shared["batch_size"]),
         Position(timeline, *numbers, handed_out=tuple(shared["handed_out"]), lanes=lanes),  # type: ignore[misc]
         tuple(map(tuple, changes)),
+        shared["drop_last"],
     )
 
 

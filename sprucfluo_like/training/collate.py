@@ -160,7 +160,13 @@ class BatchMaker:
             batch = []
         else:
             filler = collator.collate([], 1, width)
-            batch = self._custom([{key: rows[0].numpy() for key, rows in filler.items()}] if tokenized else [])
+            batch = self._custom(
+                [{key: rows[0].numpy() for key, rows in filler.items() if isinstance(rows, torch.Tensor)}]
+                if tokenized
+                else []
+            )
+            if isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor):
+                batch = {**batch, "labels": torch.full_like(batch["labels"], IGNORED)}  # It may have made its own.
         if not isinstance(batch, Mapping):
             return batch, 0
         return batch if type(batch) is Batch else Batch(batch), self.count_labels(batch) if samples else 0

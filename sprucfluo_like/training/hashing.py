@@ -27,7 +27,7 @@ def hash_samples(samples: Iterable[Any], key: str = "input_ids", limit: int | No
     """The SHA-256 of each sample's `key`, as little-endian int64; of a text, as UTF-8."""
     if limit is not None:
         check_int("limit", limit, 0)
-    elif getattr(samples, "endless", False):
+    elif getattr(samples, "unbounded", False):
         raise ValueError("the pipe is endless, so hash_samples needs a limit")
     return [hash_sample(sample, key) for sample in islice(samples, limit)]
 

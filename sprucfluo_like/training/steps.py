@@ -10,6 +10,7 @@ from torchdata.nodes import BaseNode, PinMemory, Prefetcher
 
 from ..core.context import Context, Run
 from ..core.cursor import State, call
+from ..core.errors import DataError
 from ..core.iterator import ambient_opener, open_whole
 from ..core.packs import Pack
 from ..core.pipe import Pipe
@@ -66,9 +67,12 @@ class _Steps(BaseNode[Step | BaseException]):
         self._has_rows, self._endless = pipe.row_length is not None, pipe.endless
         self._lanes: dict[int, _Lane] = {}
         self._busy, self._stopped = threading.Lock(), False
+        run.lanes_here = len(plan.own_lanes)
+        # The first epoch is a bare pipe's. The others are negative, to differ from a cycle's.
+        epochs = (-position.epoch,) if position.epoch else ()
         try:
             for number in plan.own_lanes:
-                context = Context(number, plan.lanes, epochs=(position.epoch,), run=run)
+                context = Context(number, plan.lanes, epochs=epochs, run=run)
                 self._lanes[number] = _Lane(pipe, context, position.lanes.get(number))
         except BaseException:
             self.close()
@@ -103,10 +107,10 @@ class _Steps(BaseNode[Step | BaseException]):
             for number in range((bundle - in_epoch) % plan.bundle_count, plan.step_size, plan.bundle_count):
                 lane = self._lanes[(in_epoch + number) % plan.lanes]
                 lane.clock.position = clock + number
-                item = _HOLE if lane.ended or self._stopped else next(lane.cursor, _HOLE)
-                if item is _HOLE:
-                    lane.ended = True
-                else:
+                # A lane that has ended is asked again, since new weights may have given it a source.
+                item = _HOLE if self._stopped else next(lane.cursor, _HOLE)
+                lane.ended = item is _HOLE
+                if not lane.ended:
                     lane.samples += 1
                     lane.tokens += item.tokens() if type(item) is Pack else token_count(item) or 0
                 items.append(item)
@@ -178,7 +182,9 @@ def _transformed(transform: Transform, batch: Any, info: BatchInfo) -> Any:
 
 
 def _take_source(sample: Any) -> str | None:
-    return sample.pop(SOURCE, None) if hasattr(sample, "keys") and SOURCE in sample else None
+    if not hasattr(sample, "keys") or SOURCE not in sample:
+        raise DataError("sources=True needs dicts or rows from a mix, with no later stage that makes them anew")
+    return sample.pop(SOURCE)
 
 
 class StepStream:

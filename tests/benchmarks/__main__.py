@@ -9,9 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing", "loader", "stores", "curriculum"]
-SUITES = ["stream", "mixing", "loader", "stores", "prepared"]
-SUITES = ["stream", "mixing", "loader", "stores", "chat"]
+SUITES = ["stream", "mixing", "loader", "stores", "curriculum", "prepared", "chat"]
 
 
 def default_corpus():

@@ -257,3 +257,24 @@ def test_nesting_and_brace_limits(tmp_path):
     with pytest.raises(sf.DataError, match="more than 5 paths"):
         sf.load_corpus("{a,b}" * 40, limits=sf.Limits(paths=5))
     assert json.dumps(sorted(p.name for p in tmp_path.iterdir())) == '["a.jsonl", "a.tar"]'  # Nothing was unpacked.
+
+
+def test_a_row_is_never_taken_for_the_header(tmp_path):
+    path = write(tmp_path / "a.csv", b"id,type,body\n1,text,hello\n2,image,x\n")
+    assert "no key 'text'" in read_until_error(sf.load_corpus(path))[1]
+    for data in (',text\n0,"Dear Bob\n\nWell, hello"\n1, \n', 'text\n"Dear Bob\n\nWell, hello"\n" "\n'):
+        assert [row["text"] for row in sf.load_records(write(path, data.encode()))] == ["Dear Bob\n\nWell, hello", " "]
+    assert list(sf.load_corpus(write(path, b'"name, full",text\na,  b\n'))) == ["  b"]
+
+
+def test_members_and_strays_in_archives_and_globs(tmp_path, caplog):
+    path = write(
+        tmp_path / "a.tar", tar({"a.jsonl.gz": COMPRESS[".gz"](jsonl(["a"])), "b.txt": b"b", "notice.txt": b""})
+    )
+    assert list(sf.load_corpus(path, members="*.jsonl.gz")) == list(sf.load_corpus(path, members="*.jsonl")) == ["a"]
+    assert "not data, such as 'notice.txt'" in caplog.text
+    for name in ("d/a.jsonl", "d/b.txt", "d/_temporary/0/a.jsonl"):
+        write(tmp_path / ".hidden" / name, ["x"])
+    for pattern in ("d/*", "d/**/*.jsonl"):
+        assert list(sf.load_corpus(tmp_path / ".hidden" / pattern, members="*.jsonl")) == ["x"]
+    assert "published text" in read_until_error(sf.load_wikitext(write(tmp_path / "a.parquet", parquet(["a"]))))[1]

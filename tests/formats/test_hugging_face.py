@@ -41,7 +41,15 @@ def test_datasets_are_sharded_and_resumable(make):
 
 def test_only_datasets_that_allow_it_are_read_shard_by_shard():
     dataset = table().to_iterable_dataset(4)
-    assert [sf.load_hf(d).shards for d in (dataset, dataset.map(dict), dataset.skip(1))] == [4, 4, 1]
+    assert [sf.load_hf(d).shards for d in (dataset, dataset.map(dict), dataset.skip(1), dataset.batch(3))] == [
+        4,
+        4,
+        1,
+        1,
+    ]
+    next(iterator := iter(sf.load_hf(dataset.shuffle(1))))
+    with pytest.raises(sf.StateError, match="another row"):
+        next(sf.load_hf(dataset.shuffle(2)).resume(iterator.state_dict()))
 
 
 @pytest.mark.parametrize(("suffix", "writer"), [("parquet", parquet), ("csv", delimited)])

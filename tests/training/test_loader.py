@@ -278,3 +278,29 @@ def test_validation_reads_once_and_matches_the_models_loss():
         assert loss == pytest.approx(model(**sf.Collator()(samples)).loss.item(), rel=1e-5)
     with pytest.raises(ValueError, match="endless"):
         list(sf.ValidationSet(pipes["a"].cycle(), 1))
+
+
+def test_one_lane_is_the_bare_pipe():
+    pipe = NUMBERS.seeded_shuffle(0).cycle(3)
+    assert [x for batch in sf.Loader(pipe, 4, collate_fn=list) for x in batch] == list(pipe)
+
+
+def test_new_weights_reach_a_lane_that_had_ended():
+    short_in_lane_0 = sf.from_iterable(range(60)).filter(lambda x: x % 2 or x < 4)
+    pipe = sf.mix({"a": (short_in_lane_0, 1), "b": (sf.from_iterable(range(100, 140)), 0)})
+    loader = sf.Loader(pipe, 2, lanes=2, collate_fn=list)
+    loader.set_weights({"b": 1}, 10)
+    assert sorted(x for batch in loader for x in batch if x >= 100) == list(range(100, 140))
+
+
+def test_a_users_collator_cannot_give_filler_labels():
+    def collate(samples):
+        ids = torch.tensor([sample["input_ids"].tolist() for sample in samples])
+        return {"input_ids": ids, "labels": ids.clone()}
+
+    real, filler = sf.Loader(rows(["abc"]), 1, global_batch_size=2, collate_fn=collate)
+    assert (real["labels"].tolist(), filler["labels"].tolist()) == ([[97, 98, 99, 0]], [[-100] * 4])
+    with pytest.raises(sf.DataError, match="sources=True"):
+        list(sf.Loader(rows(["abc"]), 1, sources=True))
+    with pytest.raises(sf.StateError, match="drop_last was False"):
+        sf.Loader(NUMBERS, 1, drop_last=True).load_state_dict(sf.Loader(NUMBERS, 1).state_dict())
