@@ -14,6 +14,13 @@ from .core.pipe import Pipe
 from .core.stage import Stage, then
 from .corpus import load_corpus, load_lambada, load_openwebtext, load_records, load_wikitext
 from .curriculum import batch_by_tokens, curriculum_filter
+from .explore.describe import describe
+from .explore.diagram import diagram
+from .explore.peek import peek
+from .explore.plots import plot
+from .explore.profile import profile
+from .explore.progress import progress
+from .explore.trace import trace
 from .formats.mds import load_mds
 from .formats.mds_writer import write_mds
 from .formats.megatron import load_megatron, write_megatron
@@ -84,6 +91,8 @@ __all__ = [
     "curriculum",
     "curriculum_filter",
     "cycle",
+    "describe",
+    "diagram",
     "drop",
     "expand_paths",
     "flat_shard_by_rank",
@@ -107,7 +116,11 @@ __all__ = [
     "materialize",
     "mix",
     "pack_examples",
+    "peek",
+    "plot",
     "prepare_domains",
+    "profile",
+    "progress",
     "register_format",
     "seeded_shuffle",
     "shard_by_rank",
@@ -120,6 +133,7 @@ __all__ = [
     "tokenize_chat",
     "tokenize_chatglm",
     "tokenizer_backend",
+    "trace",
     "write_mds",
     "write_megatron",
 ]

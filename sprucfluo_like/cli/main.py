@@ -4,13 +4,18 @@ import sys
 
 import typer
 
+from ..core.printing import printable
 from . import caches, prepare
 from .analyze import analyze_command
+from .exploring import check_command, peek_command, stats_command, trace_command
 from .hashes import diff_command, hash_command
-from .output import printable
 from .recipes import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("peek")(peek_command)
+app.command("stats")(stats_command)
+app.command("check")(check_command)
+app.command("trace")(trace_command)
 app.command("hash")(hash_command)
 app.command("diff")(diff_command)
 app.command("analyze")(analyze_command)

@@ -41,6 +41,14 @@ class PipeIterator:
         self._marked = self._handed_out = 0
         self._ended = False
 
+    @property
+    def pipe(self) -> "Pipe":
+        return self._pipe
+
+    @property
+    def run(self) -> Run:
+        return self._context.run
+
     def __iter__(self) -> "PipeIterator":
         return self
 

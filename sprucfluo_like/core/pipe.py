@@ -1,7 +1,7 @@
 """Pipes: immutable recipes that open cursors."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import IterDataPipe
@@ -44,6 +44,12 @@ class Pipe(IterDataPipe):
     def inputs(self) -> Mapping[str, "Pipe"]:
         """The upstream pipes by name. A stage's only input has the name ""."""
         return {}
+
+    def upstream(self) -> Iterator["Pipe"]:
+        """This pipe, and then all that it reads from."""
+        yield self
+        for source in self.inputs.values():
+            yield from source.upstream()
 
     @property
     def endless(self) -> bool:

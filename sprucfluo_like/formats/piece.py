@@ -36,7 +36,7 @@ class PieceReader:
         self._unit: int | None = state["unit"] if state else None
         self._passed: int = state["passed"] if state else 0
         self._marks: dict[str, str] | None = state["marks"] if state else None
-        self._file = entry.open()
+        self.location, self._file = entry.location, entry.open()
         if split_suffix(entry.location)[1]:
             self._file.expect(0, None)
         elif not state and entry.size and entry.location.endswith((".jsonl", ".txt")):

@@ -99,6 +99,10 @@ class FileSource(Pipe):
         return f"{'load_records' if self.options.text_key is None else 'load_corpus'}({self.locations!r})"
 
 
+def open_sources(run: Run) -> list["FilesCursor"]:
+    return run.shared("open sources", list)
+
+
 @dataclass
 class _Slot:
     piece: int
@@ -120,6 +124,7 @@ class FilesCursor(Cursor):
         self._damage = _Damage(pipe, state["counts"] if state else {})
         self._slots: list[_Slot] = []
         self._upcoming: _Slot | None = None
+        open_sources(context.run).append(self)
         try:
             for saved in state["open"] if state else ():
                 self._slots.append(self._open(saved["piece"], saved))
@@ -157,8 +162,9 @@ class FilesCursor(Cursor):
                 self._open_ahead()
         raise StopIteration
 
-    def last_place(self) -> str:
-        return self._slots[self._turn - 1].reader.last_place()
+    @property
+    def last_reader(self) -> PieceReader:
+        return self._slots[self._turn - 1].reader
 
     def bytes_read(self) -> tuple[float, float] | None:
         """About how many of the lane's bytes are behind it, and how many there are, if sizes are known."""
@@ -178,6 +184,8 @@ class FilesCursor(Cursor):
         }
 
     def close(self) -> None:
+        if self in open_sources(self._run):
+            open_sources(self._run).remove(self)
         for slot in (*self._slots, self._upcoming):
             if slot is not None:
                 slot.close()

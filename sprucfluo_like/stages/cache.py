@@ -33,12 +33,6 @@ def cache(pipe: IterDataPipe, folder: str | os.PathLike[str], version: str | int
     return Cache(pipe, folder, version)
 
 
-def _upstream(pipe: Pipe) -> Iterator[Pipe]:
-    yield pipe
-    for source in pipe.inputs.values():
-        yield from _upstream(source)
-
-
 def _is_users(pipe: Pipe) -> bool:
     return not type(pipe).__module__.startswith(f"{__name__.partition('.')[0]}.")
 
@@ -52,13 +46,13 @@ class Cache(Stage):
         if "://" in os.fspath(folder):
             raise ValueError("a cache's folder must be on a local or mounted disk")
         self.folder, self.version = Path(folder).expanduser().absolute(), None if version is None else str(version)
-        opaque = next((pipe for pipe in _upstream(self.source) if pipe.runs_user_code or _is_users(pipe)), None)
+        opaque = next((pipe for pipe in self.source.upstream() if pipe.runs_user_code or _is_users(pipe)), None)
         if opaque is not None and version is None:
             raise ValueError(
                 f"a cache can't tell when the code or the data behind {opaque!r} changes. "
                 "Pass version='1', and change it whenever they do"
             )
-        self.per_epoch = any(pipe.reads_epoch or _is_users(pipe) for pipe in _upstream(self.source))
+        self.per_epoch = any(pipe.reads_epoch or _is_users(pipe) for pipe in self.source.upstream())
 
     def settings(self, run: Run) -> State:
         return {"version": self.version}
@@ -67,7 +61,7 @@ class Cache(Stage):
         return self.source.length(context)
 
     def keyed_folder(self, run: Run) -> Path:
-        contents = [pipe.contents(run) for pipe in _upstream(self.source)]
+        contents = [pipe.contents(run) for pipe in self.source.upstream()]
         folder = self.folder / f"{FOLDER}{json_digest([self.recipe(run), contents, sorted(run.extras)])}"
         if read_checked(folder / "about") is None:
             write_checked(folder / "about", repr(self.source).encode(errors="replace"), run)

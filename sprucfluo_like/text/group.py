@@ -161,6 +161,10 @@ class _GroupCursor(StageCursor):
         self._at, self._overlap = start + self._stride, self._seq_len - self._stride
         return self._make(data)
 
+    def distance_to_last_row(self, length: int) -> int:
+        """How far before the end of all that was pulled the last row, of this length, began."""
+        return length if length < self._seq_len else len(self._tokens) - self._at + self._stride
+
     def _add_extras(self, data: dict[str, np.ndarray]) -> None:
         ids = data["input_ids"]
         if self._labelled:

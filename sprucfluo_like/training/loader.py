@@ -129,6 +129,10 @@ class Loader:
         return self._position.step
 
     @property
+    def run(self) -> Run | None:
+        return self._stream and self._stream.run
+
+    @property
     def epoch(self) -> int:
         return self._position.epoch
 

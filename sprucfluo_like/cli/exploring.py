@@ -1,0 +1,99 @@
+"""`sprucfluo peek`, `stats`, `check` and `trace`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core.printing import printable
+from .hashes import Lanes, StepSize
+from .recipes import UsageError, is_recipe, load_recipe
+
+Data = Annotated[list[str], typer.Argument(help="Paths, globs or URLs; or one recipe, as file.py:name or module:name.")]
+TextKey = Annotated[str | None, typer.Option(help="For paths: take only this field, as text.")]
+Format = Annotated[str | None, typer.Option(help="For paths: the format, where content and suffix don't tell.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _pipe(data: list[str], text_key: str | None, format: str | None) -> Any:
+    from ..corpus import load_corpus, load_records
+
+    if not any(map(is_recipe, data)):
+        return (
+            load_corpus(data, json_text_key=text_key, format=format) if text_key else load_records(data, format=format)
+        )
+    if len(data) > 1 or text_key or format:
+        raise UsageError("a recipe goes alone, without paths, --text-key or --format")
+    recipe = load_recipe(data[0])
+    if not hasattr(recipe, "then") and not hasattr(recipe, "pipe"):
+        raise UsageError(f"{data[0]} is a {type(recipe).__name__}, not a pipe or a Loader")
+    return recipe
+
+
+def _show(view: Any, as_json: bool) -> None:
+    print(json.dumps(dataclasses.asdict(view)) if as_json else view)
+
+
+def peek_command(
+    data: Data,
+    n: Annotated[int, typer.Option("-n", min=0, help="How many items.")] = 5,
+    characters: Annotated[int, typer.Option(min=3, help="About how much of each to show.")] = 600,
+    text_key: TextKey = None,
+    format: Format = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the first records, documents or decoded rows."""
+    from ..explore.peek import peek
+
+    view = peek(_pipe(data, text_key, format), n, characters=characters)
+    print(json.dumps([dataclasses.asdict(item) for item in view.shown]) if as_json else view)
+
+
+def stats_command(
+    data: Data,
+    samples: Annotated[int, typer.Option(min=1, help="The most items to take.")] = 2000,
+    seconds: Annotated[float, typer.Option(min=0, help="About how long to take at most.")] = 5,
+    text_key: TextKey = None,
+    format: Format = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sample across the files: lengths, sources against their weights, padding, and what is left out."""
+    from ..explore.describe import describe
+
+    _show(describe(_pipe(data, text_key, format), samples, seconds), as_json)
+
+
+def check_command(data: Data, text_key: TextKey = None, format: Format = None, as_json: AsJson = False) -> None:
+    """Read every file to its end, and list every fault. Exits with 1 if there is one."""
+    from ..explore.check import check_files
+    from ..explore.probes import pipe_of
+
+    files, records, faults = 0, 0, []
+    for checked in check_files(pipe_of(_pipe(data, text_key, format))):
+        files, records = files + 1, records + checked.records
+        faults += checked.faults
+        for fault in () if as_json else checked.faults:
+            print(printable(fault), flush=True)
+    summary = {"files": files, "records": records, "faults": faults}
+    print(json.dumps(summary) if as_json else f"files: {files:,}, good records: {records:,}, faults: {len(faults):,}")
+    raise typer.Exit(1 if faults else 0)
+
+
+def trace_command(
+    recipe: Annotated[str, typer.Argument(help="The run's recipe, as file.py:name or module:name.")],
+    step: Annotated[int, typer.Option(min=0, help="Counted from 0.")],
+    checkpoint: Annotated[Path | None, typer.Option(help="A gathered state as JSON, from that step or before.")] = None,
+    global_batch_size: StepSize = None,
+    lanes: Lanes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Name the files and records that each sample of a step came from."""
+    from ..explore.trace import trace
+
+    try:
+        state = json.loads(checkpoint.read_bytes()) if checkpoint else None
+    except ValueError:
+        raise UsageError(f"{checkpoint}: not JSON; save json.dumps(loader.gather_state_dict())") from None
+    _show(trace(_pipe([recipe], None, None), step, state, global_batch_size=global_batch_size, lanes=lanes), as_json)

@@ -1,0 +1,1 @@
+"""Looking at data and recipes: in a notebook, or as plain text."""

@@ -1,0 +1,97 @@
+"""A recipe as a picture, made without reading anything."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..core.foreign import Foreign
+from ..core.pipe import Pipe
+from ..core.printing import printable
+from ..core.stage import pipe_method
+from ..core.state import function_name
+from ..stages.mix import Mix
+from .view import FAINT, RULE, View, badge, escape, tint
+
+# Attributes that are worth showing, unless they have the value that says nothing.
+_SHOWN = {
+    **dict.fromkeys(["fn", "tokenizer", "seq_len", "size", "buffer_size", "seed", "count", "stop", "max_tokens"]),
+    "start": 0,
+    "step": 1,
+    "interleave": 1,
+    "workers": 0,
+    "by": "samples",
+    "on_exhausted": "continue",
+}
+
+
+def title(pipe: Pipe) -> str:
+    return repr(pipe) if isinstance(pipe, Foreign) or not pipe.inputs else pipe.stage
+
+
+def _details(pipe: Pipe) -> str:
+    def shown(value: Any) -> str:
+        return getattr(value, "name_or_path", None) or (function_name(value) if callable(value) else str(value))
+
+    values = {name: vars(pipe).get(name, plain) for name, plain in _SHOWN.items()}
+    if pipe.stage == "split":
+        return f"{(pipe.fn.hashes.stop - pipe.fn.hashes.start) / 2**64:.1%} of the items"
+    return ", ".join(
+        shown(value) if name in ("fn", "tokenizer") else f"{name}={value}"
+        for name, value in values.items()
+        if value is not None and (callable(value) or value != _SHOWN[name])
+    )
+
+
+def _branch_name(pipe: Pipe, name: str) -> str:
+    if not isinstance(pipe, Mix):
+        return f"input {name}"
+    if name in pipe.schedules:
+        return f"{name}: on a schedule"
+    return f"{name}: {'weight ' + format(pipe.weights[name], 'g') if pipe.schedules else format(pipe.weights[name] / sum(pipe.weights.values()), '.0%')}"
+
+
+class Diagram(View):
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+
+    def _lines(self, pipe: Pipe) -> Iterator[str]:
+        for name, source in pipe.inputs.items():
+            if name:
+                yield f"[{_branch_name(pipe, name)}]"
+            yield from (f"{'  | ' if name else ''}{line}" for line in self._lines(source))
+        yield f"{'> ' if pipe.inputs else ''}{title(pipe)}  {_details(pipe)}".rstrip()
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines(self._pipe)))
+
+    def _column(self, pipe: Pipe) -> str:
+        arrow, column = (
+            f'<div style="{FAINT};line-height:1.1">↓</div>',
+            "display:flex;flex-direction:column;align-items:center",
+        )
+        above = self._column(pipe.inputs[""]) + arrow if "" in pipe.inputs else ""
+        if pipe.inputs and not above:
+            branches = "".join(
+                f'<div style="{column}">{self._column(source)}{arrow}{badge(_branch_name(pipe, name), number)}</div>'
+                for number, (name, source) in enumerate(pipe.inputs.items())
+            )
+            style = f"display:flex;flex-wrap:wrap;gap:16px;align-items:flex-end;border-bottom:{RULE};padding-bottom:5px"
+            above = f'<div style="{style}">{branches}</div>{arrow}'
+        box = f"border:{RULE};border-radius:6px;padding:2px 10px;background:{'none' if pipe.inputs else tint(0, 0.12)}"
+        details = f' <span style="{FAINT}">{escape(_details(pipe))}</span>'
+        return f'<div style="{column}">{above}<div style="{box}"><b>{escape(title(pipe))}</b>{details}</div></div>'
+
+    def html(self) -> str:
+        return f'<div style="display:inline-block">{self._column(self._pipe)}</div>'
+
+
+@pipe_method
+def diagram(pipe: Any) -> Diagram:
+    """The recipe, from its sources down. A notebook shows this for a pipe."""
+    return Diagram(pipe if isinstance(pipe, Pipe) else Foreign(pipe))
+
+
+def _bundle(pipe: Pipe, **_: Any) -> dict[str, str]:
+    return {"text/html": Diagram(pipe)._repr_html_(), "text/plain": str(Diagram(pipe))}
+
+
+Pipe.own_methods["_repr_mimebundle_"] = _bundle

@@ -1,0 +1,144 @@
+"""The first items of a stream, as a person would read them."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import check_int
+from ..core.printing import printable
+from ..core.samples import BOUNDS, IGNORED, POSITIONS, SOURCE, token_count
+from ..core.stage import pipe_method
+from .probes import look, new_run, pipe_of
+from .view import FAINT, RULE, View, badge, counted, escape, tint
+
+_MOST_FIELDS = 40
+
+
+@dataclass
+class Span:
+    text: str
+    document: int = 0  # Counts up at each boundary inside a row.
+    masked: bool = False
+
+
+@dataclass
+class Shown:
+    """An item, cut to a readable size. A record has `fields`; a document or a row has `spans`."""
+
+    size: str
+    source: str | None = None
+    spans: list[Span] = field(default_factory=list)
+    fields: dict[str, str] = field(default_factory=dict)
+
+
+def _cut(value: Any, characters: int) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)} {_cut(value.reshape(-1)[:25].tolist(), characters)}"
+    if not isinstance(value, str):
+        short = reprlib.Repr()
+        short.maxdict = short.maxlist = short.maxtuple = 24
+        short.maxstring = short.maxother = characters
+        value = short.repr(value)
+    return value if len(value) <= characters else f"{value[:characters]}… ({len(value) - characters:,} more)"
+
+
+def _row(item: Mapping[str, Any], tokenizer: Any, tokens: int) -> Shown:
+    ids, size = np.asarray(item["input_ids"]), len(item["input_ids"])
+    starts = np.asarray(item[POSITIONS]) == 0 if POSITIONS in item else np.zeros(size, bool)
+    if BOUNDS in item:
+        starts[[bound for bound in item[BOUNDS] if bound < size]] = True
+    elif POSITIONS not in item and getattr(tokenizer, "eos_token_id", None) is not None and "labels" not in item:
+        starts[1:] = ids[:-1] == tokenizer.eos_token_id
+    starts[:1] = False
+    documents = np.cumsum(starts)
+    masked = np.asarray(item["labels"]) == IGNORED if "labels" in item else np.zeros(size, bool)
+    spans = []
+    for (document, is_masked), run in groupby(range(min(size, tokens)), lambda at: (documents[at], masked[at])):
+        part = ids[list(run)].tolist()
+        text = tokenizer.decode(part) if hasattr(tokenizer, "decode") else "".join(f"{token} " for token in part)
+        spans.append(Span(text, int(document), bool(is_masked)))
+    if size > tokens:
+        spans.append(Span(f"… ({size - tokens:,} more)", spans[-1].document if spans else 0))
+    parts = [counted(size, "token"), counted(int(documents.max(initial=0)) + 1, "document")]
+    return Shown(", ".join(parts + [f"{int(masked.sum()):,} masked"] * bool(masked.any())), item.get(SOURCE), spans)
+
+
+def _shown(item: Any, tokenizer: Any, characters: int) -> Shown:
+    if token_count(item) is not None:
+        return _row(item, tokenizer, characters // 3)
+    if isinstance(item, Mapping):
+        pairs = [(name, value) for name, value in islice(item.items(), _MOST_FIELDS) if name != SOURCE]
+        fields = {_cut(name, 80): _cut(value, characters) for name, value in pairs}
+        return Shown(counted(len(item) - (SOURCE in item), "field"), item.get(SOURCE), fields=fields)
+    size = counted(len(item), "character") if isinstance(item, str) else type(item).__name__
+    return Shown(size, spans=[Span(_cut(item, characters))])
+
+
+class Peek(View):
+    """`items` are the stream's own, and `shown` what is displayed of them."""
+
+    def __init__(self, items: list[Any], shown: list[Shown]) -> None:
+        self.items, self.shown = items, shown
+
+    def __str__(self) -> str:
+        blocks = []
+        for number, item in enumerate(self.shown):
+            lines, text, document = (
+                [f"--- {number}: {item.size}{f', from {item.source}' if item.source else ''}"],
+                "",
+                0,
+            )
+            for span in item.spans:
+                text += "\n[next document]\n" * (span.document != document)
+                text, document = text + (f"[masked: {span.text}]" if span.masked else span.text), span.document
+            lines += [text] * bool(item.spans) + [f"{name}: {value}" for name, value in item.fields.items()]
+            blocks.append(printable("\n".join(lines), keep="\n\t"))
+        return "\n".join(blocks) or "no items"
+
+    def html(self) -> str:
+        sources, cards = sorted({str(item.source) for item in self.shown}), []
+        for number, item in enumerate(self.shown):
+            body, document = "", 0
+            for span in item.spans:
+                body += '<b title="a new document" style="padding:0 3px">▌</b>' * (span.document != document)
+                style = (
+                    "opacity:.6;text-decoration:underline dotted"
+                    if span.masked
+                    else f"background:{tint(2 * (span.document % 2), 0.16)}"
+                )
+                body, document = f'{body}<span style="{style}">{escape(span.text)}</span>', span.document
+            body += "\n".join(f"<b>{escape(name)}</b>  {escape(value)}" for name, value in item.fields.items())
+            source = badge(item.source, sources.index(str(item.source))) if item.source else ""
+            text_style = (
+                "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;max-height:15em;overflow:auto"
+            )
+            cards.append(
+                f'<div style="border:{RULE};border-radius:6px;padding:5px 10px;margin:6px 0"><b>{number}</b> {source} '
+                f'<span style="{FAINT}">{escape(item.size)}</span><div style="{text_style}">{body}</div></div>'
+            )
+        spans = [span for item in self.shown for span in item.spans]
+        notes = ["▌ begins a document."] * any(span.document for span in spans)
+        notes += ["Dotted, faint text has masked labels."] * any(span.masked for span in spans)
+        return ("".join(cards) or "no items") + f'<div style="{FAINT}">{" ".join(notes)}</div>'
+
+
+@pipe_method
+def peek(data: Any, n: int = 5, *, tokenizer: Any = None, characters: int = 600) -> Peek:
+    """The first `n` items of a pipe, a Loader's pipe or the files at a path, each cut to about `characters`.
+
+    Tokens are decoded with the recipe's own tokenizer, unless you give one.
+    """
+    pipe, characters = pipe_of(data), check_int("characters", characters, 3)
+    if tokenizer is None:
+        tokenizer = next((stage.tokenizer for stage in pipe.upstream() if "tokenizer" in vars(stage)), None)
+    with look(pipe, new_run(pipe)) as stream:
+        items = list(islice(stream, check_int("n", n, 0)))
+    shown = [_shown(item, tokenizer, characters) for item in items]
+    for item in items:
+        if isinstance(item, Mapping) and SOURCE in item:
+            del item[SOURCE]  # type: ignore[attr-defined]
+    return Peek(items, shown)

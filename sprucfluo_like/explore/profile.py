@@ -1,0 +1,87 @@
+"""Where a recipe's time goes."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ..core.context import Context
+from ..core.cursor import Cursor, State
+from ..core.errors import check_int
+from ..core.samples import token_count
+from ..core.stage import pipe_method
+from .diagram import title
+from .probes import Node, Watcher, look, new_run, pipe_of, probed
+from .view import Bar, Report, Section, counted
+
+
+@dataclass(repr=False)
+class Profile(Report):
+    """Each stage has a "stage", the "items" that it gave, and the "seconds" spent in it and not upstream."""
+
+    stages: list[dict[str, Any]]
+    seconds: float
+    first_item_seconds: float
+    tokens: int
+
+    @property
+    def bottleneck(self) -> str:
+        return max(self.stages, key=lambda row: row["seconds"])["stage"]
+
+    def _parts(self) -> tuple[str, list[Section]]:
+        total = sum(row["seconds"] for row in self.stages) or 1
+        rows = [
+            (row["stage"], f"{row['items']:,}", f"{row['seconds']:.3f}", f"{row['seconds'] / total:.0%}", Bar(row["seconds"] / total))
+            for row in self.stages
+        ]  # fmt: skip
+        rate = f", {self.tokens / self.seconds:,.0f} tokens per second" if self.tokens else ""
+        summary = (
+            f"{counted(self.stages[-1]['items'], 'item')} in {self.seconds:.2f} s, the first after "
+            f"{self.first_item_seconds:.2f} s{rate}. The bottleneck is {self.bottleneck}."
+        )
+        return summary, [("", ("stage", "items", "seconds", "share", ""), rows)]
+
+
+class _Timing(Watcher):
+    def __init__(self, cursor: Cursor, node: Node, seconds: dict[Node, float], items: Counter[Node]) -> None:
+        super().__init__(cursor)
+        self._node, self._seconds, self._items = node, seconds, items
+
+    def __next__(self) -> Any:
+        start = time.perf_counter()
+        try:
+            item = next(self.cursor)
+        finally:
+            self._seconds[self._node] += time.perf_counter() - start
+        self._items[self._node] += 1
+        return item
+
+
+@pipe_method
+def profile(data: Any, samples: int = 100_000, seconds: float = 5) -> Profile:
+    """Runs a pipe for `samples` items or about `seconds`, and times each stage as the consumer feels it."""
+    spent: dict[Node, float] = defaultdict(float)
+    items: Counter[Node] = Counter()
+
+    def watch(node: Node, cursor: Cursor, context: Context, state: State | None) -> Cursor:
+        return _Timing(cursor, node, spent, items)
+
+    pipe = pipe_of(data)
+    watched, run = probed(pipe, watch), new_run(pipe)
+    run.extras, first, tokens, start = frozenset(), 0.0, 0, time.perf_counter()
+    with look(watched, run) as stream:
+        for item in islice(stream, check_int("samples", samples, 1)):
+            elapsed = time.perf_counter() - start
+            first, tokens = first or elapsed, tokens + (token_count(item) or 0)
+            if elapsed > seconds:
+                break
+    stages = [
+        {
+            "stage": f"{node.path[:-1]}: {title(node.pipe)}" if node.path else title(node.pipe),
+            "items": items[node],
+            "seconds": max(spent[node] - sum(spent[child] for child in node.children), 0),
+        }
+        for node in watched.node.walk()
+    ]
+    return Profile(stages, time.perf_counter() - start, first, tokens)

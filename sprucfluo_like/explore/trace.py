@@ -1,0 +1,161 @@
+"""From a step back to the records that it was made of."""
+
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.context import Context
+from ..core.cursor import Cursor, State
+from ..core.errors import check_int
+from ..core.samples import token_count
+from ..formats.source import FilesCursor
+from ..stages.map import FlatMap, Map
+from ..text.examples import ConversationStage
+from ..text.group import Group
+from ..text.pack import Pack
+from ..text.tokenize import Tokenize
+from ..training import checkpoint
+from ..training.loader import Loader
+from .probes import Node, Watcher, pipe_of, probed
+from .view import Report, Section, counted
+
+
+@dataclass(repr=False)
+class Trace(Report):
+    """`samples` gives, for each sample's number in the step, the places of its records."""
+
+    step: int
+    samples: dict[int, list[str]]
+
+    def _parts(self) -> tuple[str, list[Section]]:
+        rows = [
+            ("" if index else number, place)
+            for number, places in self.samples.items()
+            for index, place in enumerate(places or ["(not from a file that can be followed)"])
+        ]
+        return f"Step {self.step} has {counted(len(self.samples), 'sample')}.", [("", ("sample", "record"), rows)]
+
+
+class _Input(NamedTuple):
+    item: Any
+    places: list[str]
+
+
+def _places(inputs: Iterable[_Input]) -> list[str]:
+    return list(dict.fromkeys(place for each in inputs for place in each.places))
+
+
+def _id_bytes(item: Any) -> bytes:
+    return np.asarray(item["input_ids"], np.int64).tobytes()
+
+
+class _Following(Watcher):
+    """Works out which of a stage's inputs each of its outputs came from, and tells the next stage's watcher."""
+
+    def __init__(self, cursor: Cursor, node: Node, state: State | None, inbox: list[_Input], outbox: list[_Input]):
+        super().__init__(cursor)
+        self._pipe, self._inbox, self._outbox = node.pipe, inbox, outbox
+        self._queue: deque[_Input] = deque()
+        self._to_skip = state.get("used", 0) if state else 0
+        self._held: list[_Input] = []
+        self._by_identity: list[dict[int, _Input]] = [{}, {}]
+
+    def __next__(self) -> Any:
+        item = next(self.cursor)
+        fresh = self._inbox[:]
+        self._inbox.clear()
+        self._outbox.append(_Input(item, self._origin(item, fresh)))
+        return item
+
+    def _origin(self, item: Any, fresh: list[_Input]) -> list[str]:
+        pipe = self._pipe
+        if isinstance(self.cursor, FilesCursor):
+            return [self.cursor.last_reader.last_place()]
+        if isinstance(pipe, (Tokenize, Map, Group)):
+            self._queue.extend(fresh)
+            return self._of_row(item) if isinstance(pipe, Group) else self._next_in_order()
+        if fresh:
+            self._held, self._by_identity = fresh, [self._by_identity[1], {id(each.item): each for each in fresh}]
+        if isinstance(pipe, Pack):
+            row = _id_bytes(item)
+            return _places(each for each in self._held if token_count(each.item) and _id_bytes(each.item) in row)
+        made_of = [self.cursor.current] if isinstance(pipe, ConversationStage) else [item]  # type: ignore[attr-defined]
+        for parts in (made_of, item if isinstance(item, (list, tuple)) else []):
+            found = [self._by_identity[1].get(id(part)) or self._by_identity[0].get(id(part)) for part in parts]
+            if found and all(found):
+                return _places(filter(None, found))
+        return _places(self._held[-1:] if type(pipe) is FlatMap else self._held)
+
+    def _next_in_order(self) -> list[str]:
+        for _ in range(self._to_skip):  # A resume reads again what it had handed out.
+            self._queue.popleft()
+        self._to_skip = 0
+        return self._queue.popleft().places
+
+    def _of_row(self, row: Any) -> list[str]:
+        def length(each: _Input) -> int:
+            return token_count(each.item) or len(each.item) * (not isinstance(each.item, Mapping))
+
+        start = self.cursor.distance_to_last_row(len(row["input_ids"]))  # type: ignore[attr-defined]
+        behind = sum(map(length, self._queue)) - start
+        while length(self._queue[0]) <= behind:
+            behind -= length(self._queue.popleft())
+        inputs, left = [], behind + len(row["input_ids"])
+        for each in self._queue:
+            inputs += [each] * (left > 0 < length(each))
+            left -= length(each)
+        return _places(inputs)
+
+
+def trace(
+    data: Any,
+    step: int,
+    state: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    *,
+    global_batch_size: int | None = None,
+    lanes: int | None = None,
+) -> Trace:
+    """The files and records behind each sample of a step, counted from 0.
+
+    It runs the recipe in this process, from a gathered `state` of that step or an earlier one, or else
+    from the start. Weight changes that were made after the state was saved are not known to it.
+    """
+    pipe, drop_last, first_step = pipe_of(data), False, 0
+    if state is not None:
+        saved = checkpoint.load(state, 0, 1)
+        first_step = saved.position.next_whole_step
+        global_batch_size, lanes, drop_last = saved.plan.step_size, saved.plan.lanes, saved.drop_last
+    elif isinstance(data, Loader):
+        global_batch_size, lanes = global_batch_size or data.global_batch_size, lanes or data.lanes
+    elif global_batch_size is None:
+        raise ValueError("give a state, or the run's global_batch_size and lanes")
+    boxes: dict[tuple[Node | None, int], list[_Input]] = defaultdict(list)
+    origins: list[_Input] = []
+
+    def watch(node: Node, cursor: Cursor, context: Context, saved: State | None) -> Cursor:
+        inbox = boxes[node, id(context.clock)]  # Each lane has a clock of its own.
+        inbox.clear()
+        return _Following(cursor, node, saved, inbox, boxes[node.parent, id(context.clock)] if node.parent else origins)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        options: dict[str, Any] = {"rank": 0, "world_size": 1, "prefetch": 0, "collate_fn": len, "drop_last": drop_last}
+        loader = Loader(probed(pipe, watch, Path(scratch)), global_batch_size=global_batch_size, lanes=lanes, **options)
+        if state is not None:
+            loader.load_state_dict(state)
+        if check_int("step", step, 0) < first_step:
+            raise ValueError(f"the state is past the start of step {step}; use an earlier one")
+        empty_epochs = 0
+        while empty_epochs < 2:
+            empty_epochs += 1
+            for _ in loader:
+                info, empty_epochs = loader.info, 0
+                if info is not None and info.step == step:
+                    places = [each.places for each in origins[len(origins) - len(info.samples) :]]
+                    return Trace(step, dict(sorted(zip(info.positions, places, strict=True))))
+                origins.clear()
+    raise ValueError("the recipe yields nothing")
