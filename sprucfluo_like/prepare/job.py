@@ -101,6 +101,18 @@ class Job:
     def megatron_index(self, split: str, name: str) -> Path:
         return self.target / "megatron" / split / f"{name}.idx"
 
+    def check_current(self) -> None:
+        """For a task that is about to finish: what it made for a replaced job would pass for the new job's."""
+        status = (path := self.target / "job.json").stat()
+        if (version := (status.st_ino, status.st_size, status.st_mtime_ns)) not in self._versions_checked:
+            if load_job(self.target) != self:
+                raise DataError(f"{path}: the job was listed anew while this task ran; run it again")
+            self._versions_checked.add(version)
+
+    @cached_property
+    def _versions_checked(self) -> set[tuple[int, int, int]]:
+        return set()
+
     def save(self) -> None:
         """Takes the place of an earlier description, unless that would leave outputs which don't fit this one."""
         path = self.target / "job.json"

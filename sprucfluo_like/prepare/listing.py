@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from .tokenizers import describe_tokenizer
 
 _RECORDS = set(SUFFIXES.values()) - {"text"}
 _FILES_AT_ONCE = 16
+_COMPARED_DOCUMENTS = 100
 
 
 def list_job(
@@ -53,6 +55,8 @@ def list_job(
         source = local_path(source)
         if folder.resolve().is_relative_to(Path(source).resolve()):
             raise ValueError(f"the target {folder} lies inside the source, where it would pass for data")
+    if expand_braces(folder, Limits().paths) != [str(folder)]:
+        raise ValueError(f"the braces in the target {folder} would be read as a pattern")
     check_int("seq_len", seq_len, 1)
     inputs, most_tokens = _find_inputs(source, text_key, format, [include] if isinstance(include, str) else include)
     domains = sorted({file.domain for file in inputs})
@@ -62,7 +66,10 @@ def list_job(
     job = Job(folder, source, name, bool(megatron), tokenizing, sampling, inputs)
     for domain in domains:
         _check_domain(job, domain, most_tokens)
+    _refuse_twins(job)
     _warn_of_copies(inputs)
+    if (covered := sum(sampling.ratios.values())) < 0.999:
+        logger.warning("the domains' ratios sum to %.3g, so only that part of each budget is drawn", covered)
     job.save()
     return job
 
@@ -143,6 +150,33 @@ def _find_inputs(
     if not inputs:
         raise DataError(f"{source}: holds no data; it needs a folder of files for each domain")
     return inputs, {look.file.name: look.most_tokens for look in looks}
+
+
+def _refuse_twins(job: Job) -> None:
+    """One file under two names could be held out under one and trained on under the other."""
+
+    def beginning(name: str) -> str:
+        with closing(documents(job.source, name, job.tokenizing.text_key, job.tokenizing.format).iterate(0, 1)) as read:
+            return json_digest(list(map(ascii, islice(read, _COMPARED_DOCUMENTS))))
+
+    def refuse(how: str, signs: dict[str, str]) -> None:
+        firsts: dict[str, str] = {}
+        for name, sign in signs.items():
+            if (first := firsts.setdefault(sign, name)) != name:
+                raise DataError(
+                    f"{job.source}: {first!r} and {name!r} are one file {how}, so its rows would be repeated, "
+                    "or be both in eval and in training. Move one away, or choose with --include"
+                )
+
+    if is_local(job.source):
+        refuse("through a link", {file.name: os.path.realpath(Path(job.source, file.name)) for file in job.inputs})
+    namesakes: dict[str, list[str]] = {}
+    for file in job.inputs:
+        plain = split_suffix(file.name)[0]
+        namesakes.setdefault(plain.rpartition(".")[0] if _kind(file.name) else plain, []).append(file.name)
+    for names in namesakes.values():
+        if len(names) > 1:
+            refuse("in two forms", {name: beginning(name) for name in names})
 
 
 def _warn_of_copies(inputs: list[Input]) -> None:

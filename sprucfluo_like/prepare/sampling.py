@@ -97,3 +97,4 @@ def drawn_rows(job: Job, domain: str, split: str, draws: list[Draw]) -> Iterator
             found.update(zip(part.tolist(), read_rows(job, path, numbers[part].tolist()), strict=True))
         for row in map(found.pop, block.tolist()):
             yield {"tokens": row if as_bytes else np.frombuffer(row, dtype), "set": domain}
+    job.check_current()

@@ -64,6 +64,7 @@ def tokenize_file(job: Job, file: Input, run: Run) -> None:
         out.truncate(_HEADER_BYTES + rows * _row_bytes(job))
         out.seek(0)
         out.write(_header(job, rows))
+        job.check_current()
 
 
 def count_rows(job: Job, file: Input) -> int:

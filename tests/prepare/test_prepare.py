@@ -12,6 +12,8 @@ from transformers import PreTrainedTokenizerFast
 
 import sprucfluo_like as sf
 from sprucfluo_like.prepare.job import SPLITS, load_job
+from sprucfluo_like.prepare.running import choose_runner, run_step
+from sprucfluo_like.prepare.steps import SAMPLE, TOKENIZE
 
 from ..support.data import FIXTURES, write
 from ..support.processes import sprucfluo
@@ -112,6 +114,49 @@ def test_a_copied_file_is_pointed_out(prepare, tmp_path, caplog):
     assert prepare(step=["list"])[0] == 0 and "copy" not in caplog.text
     shutil.copy(tmp_path / "in" / "a" / "0.jsonl", tmp_path / "in" / "a" / "again.jsonl")
     assert prepare(step=["list"])[0] == 0 and "'a/again.jsonl' looks like a copy of 'a/0.jsonl'" in caplog.text
+
+
+@pytest.mark.parametrize("twin", ["0.jsonl.gz", "0.parquet", "latest.jsonl"])
+def test_one_file_under_two_names_is_refused(twin, prepare, tmp_path):
+    folder, texts = tmp_path / "in" / "a", [f"0 {row}" for row in range(20)]
+    domain(folder, [20, 20])
+    write(folder / "1.jsonl.gz", ["other text"])
+    if twin == "latest.jsonl":
+        (folder / twin).symlink_to("0.jsonl")
+    elif twin == "0.parquet":
+        pq.write_table(pa.table({"text": texts}), folder / twin)
+    else:
+        write(folder / twin, texts)
+    status, output = prepare()
+    assert status == 2 and f"'a/0.jsonl' and 'a/{twin}' are one file" in output and not (tmp_path / "out").exists()
+    assert prepare("--include", "a/0.jsonl", "--include", "a/1.*")[0] == 0
+
+
+@pytest.mark.parametrize(("step", "option"), [(TOKENIZE, "--eos-id"), (SAMPLE, "--seed")])
+def test_a_task_of_a_replaced_job_leaves_nothing(step, option, prepare, tmp_path):
+    out, runner = tmp_path / "out", choose_runner(1, None)
+    domain(tmp_path / "in" / "a", [20, 20])
+    assert prepare(option, 5, step=["list"])[0] == 0
+    old = load_job(out)
+    if step is SAMPLE:
+        run_step(old, TOKENIZE, runner)
+    assert prepare(step=["list"])[0] == 0
+    before = contents(out).items()
+    with pytest.raises(sf.DataError, match="listed anew"):
+        run_step(old, step, runner)
+    assert not any(content for _, content in contents(out).items() - before)  # Empty folders may stay.
+    assert prepare()[0] == 0
+
+
+def test_a_budget_that_is_drawn_only_in_part_is_pointed_out(prepare, tmp_path, caplog):
+    domain(tmp_path / "in" / "wiki", [20, 20])
+    assert prepare("--ratio", "wiki=1", step=["list"])[0] == 0 and "ratios sum" not in caplog.text
+    assert prepare(step=["list"])[0] == 0 and "ratios sum to 0.045" in caplog.text
+
+
+def test_braces_in_the_target_are_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="braces in the target"):
+        sf.prepare_domains(tmp_path / "in", tmp_path / "out{1,2}", "unused")
 
 
 def test_rows_are_cut_per_file_and_a_full_last_row_stays(prepare, tmp_path):
