@@ -65,11 +65,14 @@ def _study(template: ChatTemplate, tools: Any) -> _Habits:
     eos, always = tokenizer.eos_token, common_start(last, between)
     closings = [always[: always.index(eos) + len(eos)]] if eos and eos in always else []
     if found := marker.match(last):
-        closings.append(found[0])
+        # What follows a question and no earlier answer is the header of an answer to come.
+        is_header = after_question.startswith(found[0]) and not between.startswith(found[0])
+        if not is_header or found[0].strip() == eos:
+            closings.append(found[0])
     # An earlier answer may close as a question does, with another token than the last answer.
     if (found := marker.match(after_question)) and between.startswith(found[0]):
         closings.append(found[0])
-    if not closings:
+    if not closings and not template.has_markers(tools):
         logger.warning("the chat template for %s has no end-of-turn token to learn", describe(tokenizer))
     return _Habits(lead, closings)
 
@@ -84,6 +87,9 @@ class AnswerFinder:
         """The characters of each wanted message's answer, with its end-of-turn token."""
         if bool(tools) not in self._habits:
             self._habits[bool(tools)] = _study(self._template, tools)
+        # Where no end-of-turn token was recognized, the template's own markers know better.
+        if not self._habits[bool(tools)].closings and (marked := self._by_markers(messages, tools, text, wanted)):
+            return marked
         if not tools and (known := self._by_outline(messages, text)):
             with contextlib.suppress(KeyError):
                 return [known[index] for index in wanted]
@@ -92,10 +98,15 @@ class AnswerFinder:
                 self._checked(messages, tools, text, i, self._by_swapping(messages, tools, text, i)) for i in wanted
             ]
         except BadConversation:
-            answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-            marked = self._template.marked_spans(messages, tools)
-            if marked is None or len(marked) != len(answers):
-                raise
+            if marked := self._by_markers(messages, tools, text, wanted):
+                return marked
+            raise
+
+    def _by_markers(self, messages: list[Message], tools: Any, text: str, wanted: list[int]) -> list[Span] | None:
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        marked = self._template.marked_spans(messages, tools)
+        if marked is None or len(marked) != len(answers):
+            return None
         return [self._checked(messages, tools, text, i, marked[answers.index(i)]) for i in wanted]
 
     def _checked(self, messages: list[Message], tools: Any, text: str, index: int, span: Span) -> Span:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..core.context import logger
 from ..core.conversation import BadConversation, Message, is_plain
 from ..core.cursor import State
 from ..core.state import digest
@@ -63,6 +64,9 @@ class ChatTemplate:
         sources = [tokenizer.get_chat_template(source), tokenizer.get_chat_template(source, [{}])]
         if not all(isinstance(text, str) and "{" in text for text in sources):
             raise ValueError(f"chat_template must be the text of a Jinja template, not {source!r:.80}")
+        for name in arguments:  # A misspelt option of tokenize_chat ends up here.
+            if name != "sanitize_control_tokens" and not any(name in text for text in sources):
+                logger.warning("%s= has no effect: neither tokenize_chat nor the chat template uses it", name)
         self._sources = [_with_fixed_date(text, date, self._arguments_json) for text in sources]
         with contextlib.suppress(BadConversation):  # Only a syntax error says something about every conversation.
             self.render([{"role": "user", "content": "?"}])
@@ -118,11 +122,14 @@ class ChatTemplate:
         options = self._options(tools)
         return self.tokenizer.apply_chat_template(messages, return_dict=False, sanitize_control_tokens=True, **options)
 
+    def has_markers(self, tools: Any) -> bool:
+        return bool(_GENERATION_MARKER.search(self._options(tools)["chat_template"]))
+
     def marked_spans(self, messages: list[Message], tools: Any) -> list[tuple[int, int]] | None:
         """The characters inside `{% generation %}` blocks, if the template has such."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = {**self.tokenizer.special_tokens_map, **self._options(tools)}
-        if not _GENERATION_MARKER.search(options["chat_template"]):
+        if not self.has_markers(tools):
             return None
+        options = {**self.tokenizer.special_tokens_map, **self._options(tools)}
         return render_jinja_template([messages], return_assistant_tokens_mask=True, **options)[1][0]

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from ..core.errors import DataError, check_choice, check_int
 from ..core.samples import IGNORED, POSITIONS, token_count
-from ..text.pack import BOUNDS, MODEL_FIELDS, extra_fields, join_examples, unpadded
+from ..text.pack import MODEL_FIELDS, extra_fields, join_examples, unpadded
 from .batch import Batch
 
 
@@ -18,8 +18,9 @@ from .batch import Batch
 class Collator:
     """Pads samples into int64 tensors, and adds `labels`. Keeps the fields that have a number per token.
 
-    A batch with packs, or without padding, also holds `use_cache=False`: with a cache, transformers
-    lets the examples of a row see each other.
+    A batch with `position_ids` also holds `use_cache=False`: with a cache, transformers lets the
+    documents of a row see each other. So does its FlashAttention path in a batch of several rows,
+    so use `padding_free` with that.
 
     Args:
         shift_labels: Each label is the next token, for a model that doesn't shift them itself.
@@ -59,8 +60,7 @@ class Collator:
             lengths = [len(sample["input_ids"]) for sample in fields]
         except (KeyError, TypeError, IndexError):
             raise DataError("a batch holds samples with 'input_ids' and samples without") from None
-        keys = set().union(*fields)
-        separates = self.wants_positions or self.padding_free or POSITIONS in keys
+        separates = self.wants_positions or self.padding_free or any(POSITIONS in sample for sample in fields)
         if separates:  # No mask will hide a sample's own padding.
             fields = [unpadded(sample) for sample in fields]
             if self.padding_free:
@@ -80,9 +80,7 @@ class Collator:
                 batch.update(cu_seqlens=bounds, max_seqlen=longest)
             if self.padding_free:
                 batch.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=longest, max_length_k=longest)
-        # Packs are known by their positions too, because a Trainer strips their bounds.
-        packed = BOUNDS in keys or (POSITIONS in keys and not self.wants_positions)
-        if packed or self.padding_free or (separates and self.padding_side == "left"):
+        if POSITIONS in batch:
             batch["use_cache"] = False
         return batch
 

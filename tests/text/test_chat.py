@@ -316,3 +316,25 @@ def test_bad_arguments_raise_when_the_pipe_is_built(smol, gpt2):
     ]:
         with pytest.raises((TypeError, ValueError)):
             tokenized([], smol, **options)
+
+
+def test_a_header_that_a_template_always_appends_is_no_end_of_turn_token(smol, caplog):
+    template = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}[assistant]"
+    (sample,) = tokenized([chat("q", "a", "r", "b")], smol, chat_template=template)
+    assert answers(smol, sample) == ["a", "b"]
+    assert "no end-of-turn token" in caplog.text
+
+
+def test_markers_decide_where_no_end_of_turn_token_is_recognized(smol, caplog):
+    answer = "{% generation %}{{ m.content }} END{% endgeneration %}"
+    body = "{% if m.role == 'assistant' %}" + answer + "{% else %}{{ m.content }}{% endif %}"
+    template = "{% for m in messages %}{{ m.role }}:\n" + body + " {% endfor %}"
+    for train_on, expected in [("all", ["a END", "b END"]), ("last", ["b END"])]:
+        (sample,) = tokenized([chat("q", "a", "r", "b")], smol, chat_template=template, train_on=train_on)
+        assert answers(smol, sample) == expected
+    assert "no end-of-turn token" not in caplog.text
+
+
+def test_an_argument_that_nothing_uses_is_reported(caplog):
+    tokenized([], chat_tokenizer("llama3")[0], trainon="last", date_string="1 May")
+    assert "trainon= has no effect" in caplog.text and "date_string" not in caplog.text

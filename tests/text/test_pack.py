@@ -144,6 +144,7 @@ def test_the_collators_layouts():
         "attention_mask": [[0, 1, 1, 1], [0, 0, 1, 1]],
         "labels": [[-100, -100, 6, 7], [-100, -100, -100, 9]],
         "position_ids": [[0, 0, 1, 2], [0, 0, 0, 1]],
+        "use_cache": False,
     }
     from transformers import DataCollatorWithFlattening
 

@@ -65,10 +65,10 @@ def test_positions_bounds_and_shifted_labels():
     assert batch["cu_seqlens"].tolist() == [0, 3, 5, 9, 10, 11, 15, 20]
     assert (batch["cu_seqlens"].dtype, batch["max_seqlen"]) == (torch.int32, 5)
     assert batch["labels"][0].tolist() == [98, 0, 99, 0, -100]
-    assert batch.info.step_tokens == 8
+    assert batch.info.step_tokens == 8 and batch["use_cache"] is False
     (packed,), model = sf.Loader(rows(["ab", "cd"], 6), 1, position_ids=True), tiny_model()
     alone = model(torch.tensor([[99, 100, 0]])).logits
-    assert torch.allclose(model(**packed, use_cache=False).logits[:, 3:], alone, atol=1e-5)
+    assert torch.allclose(model(**packed).logits[:, 3:], alone, atol=1e-5)
     with pytest.raises(sf.DataError, match="drops 'position_ids'"):
         list(sf.Loader(pipe.map(lambda row: {"input_ids": row["input_ids"]}), 1, position_ids=True))
 
