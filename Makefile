@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test bench lint
+.PHONY: docs demo test bench lint
 
 demo: $(VENV)/.run
 	$(BIN)/python docs/examples/demo.py
@@ -15,6 +15,9 @@ test: $(VENV)/.dev $(VENV)/.oracles
 # make bench [CORPUS=folder of .jsonl.zst files] [ONLY="stream mixing"]
 bench: $(VENV)/.dev $(VENV)/.oracles
 	$(BIN)/python -m tests.benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ONLY)
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --quiet
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,1 +1,1 @@
-"""The `sprucfluo` command."""
+"""The `sprucfluo` command. Commands import the library when they run, so that help needs no torch."""

@@ -7,15 +7,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice, takewhile, zip_longest
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..core.pipe import Pipe
-from ..formats.indexed import IndexedSource
-from ..storage.paths import redact
-from .datasets import DatasetOptions
 from .recipes import UsageError, is_recipe, load_recipe
+
+if TYPE_CHECKING:
+    from .datasets import DatasetOptions
 
 # (step, number in the step, digest). Without steps, the first is None and the second counts all samples.
 Hash = tuple[int | None, int, str]
@@ -46,11 +45,13 @@ class _Choice:
     steps: int | None
     step_size: int | None
     lanes: int | None
-    datasets: DatasetOptions
+    datasets: "DatasetOptions"
 
 
 def _choice(given: dict[str, Any]) -> _Choice:
     """From the options that both commands have."""
+    from .datasets import DatasetOptions
+
     gpt = {name: given[name] for name in _GPT_OPTIONS}
     datasets = DatasetOptions(gpt, given["job_id"], given["dp_rank"], given["token_dtype"])
     return _Choice(given["key"], given["limit"], given["steps"], given["global_batch_size"], given["lanes"], datasets)
@@ -73,6 +74,7 @@ def _of_loader(loader: Any, key: str, steps: int | None) -> Iterator[Hash]:
 
 
 def _of_samples(name: str, data: Any, choice: _Choice) -> Iterator[Hash]:
+    from ..core.pipe import Pipe
     from ..training.hashing import hash_sample
     from ..training.loader import Loader
 
@@ -94,6 +96,8 @@ def _of_samples(name: str, data: Any, choice: _Choice) -> Iterator[Hash]:
 
 
 def _token_key(data: Any) -> str:
+    from ..formats.indexed import IndexedSource
+
     return data.key if isinstance(data, IndexedSource) else "input_ids"
 
 
@@ -120,6 +124,8 @@ def _of_files(path: Path) -> Iterator[Hash]:
 
 
 def _hashes(name: str, choice: _Choice) -> Iterator[Hash]:
+    from ..storage.paths import redact
+
     if is_recipe(name):
         found = _of_samples(name, load_recipe(name), choice)
     elif (dataset := choice.datasets.open(name)) is not None:
@@ -187,6 +193,8 @@ def diff_command(
     token_dtype: TokenDtype = None,
 ) -> None:
     """Find the first step and sample at which two streams differ. Exits with 1 if there is one."""
+    from ..storage.paths import redact
+
     choice, count = _choice(context.params), 0
     streams = _hashes(first, choice), _hashes(second, choice)
     choice.datasets.check_all_used()

@@ -8,13 +8,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from ..formats.datasets import output_path
-from ..prepare.job import MERGED, SPLITS, load_job
-from ..prepare.listing import list_job
-from ..prepare.merging import merge
-from ..prepare.running import choose_runner, prepare_domains, run_step
-from ..prepare.slurm import write_scripts
-from ..prepare.steps import MERGE, STEPS, row_counts
 from .recipes import UsageError
 
 
@@ -54,6 +47,8 @@ def _ratios(pairs: list[str]) -> dict[str, float]:
 
 
 def _print_table(counts: dict[str, dict[str, int]]) -> None:
+    from ..prepare.job import SPLITS
+
     totals = {split: sum(rows[split] for rows in counts.values()) for split in SPLITS}
     width = max(map(len, ["domain", *counts]))
     print(f"{'domain':{width}}", *(f"{split:>12}" for split in SPLITS))
@@ -82,6 +77,9 @@ def _from_source(
     workers: Workers = None,
     ray: Ray = None,
 ) -> None:
+    from ..prepare.listing import list_job
+    from ..prepare.running import prepare_domains
+
     options: dict[str, Any] = {
         "seq_len": seq_len,
         "eval_rows": eval_rows,
@@ -115,6 +113,11 @@ def _array_step(
     workers: Workers = None,
     ray: Ray = None,
 ) -> None:
+    from ..formats.datasets import output_path
+    from ..prepare.job import load_job
+    from ..prepare.running import choose_runner, run_step
+    from ..prepare.steps import STEPS
+
     job, step = load_job(output_path(target)), STEPS[str(context.info_name)]
     count = step.tasks(job)
     if task is None and tasks is not None:
@@ -136,6 +139,12 @@ def _merge(
     shuffle: Annotated[int | None, typer.Option(metavar="SEED", help="Shuffle their rows, in memory.")] = None,
 ) -> None:
     """Join the domains' eval sets into eval/eval_merge."""
+    from ..formats.datasets import output_path
+    from ..prepare.job import MERGED, load_job
+    from ..prepare.merging import merge
+    from ..prepare.running import choose_runner, run_step
+    from ..prepare.steps import MERGE, row_counts
+
     if dataset:
         print(f"{merge(dataset, Path(target), rows, shuffle):,} rows")
         return
@@ -152,4 +161,8 @@ def _slurm(
     max_array: Annotated[int, typer.Option(min=1, help="The most tasks in an array (SLURM's MaxArraySize).")] = 1000,
 ) -> None:
     """Write the sbatch scripts for a listed job, and print the command that submits them."""
+    from ..formats.datasets import output_path
+    from ..prepare.job import load_job
+    from ..prepare.slurm import write_scripts
+
     print(shlex.quote(str(write_scripts(load_job(output_path(target)), max_array))))

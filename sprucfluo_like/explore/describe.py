@@ -52,9 +52,15 @@ class Description(Report):
         ]
         samples, tokens = (sum(row[key] for row in self.sources.values()) or 1 for key in ("samples", "tokens"))
         sources = [
-            (name, f"{row['weight']:.1%}", f"{row['samples'] / samples:.1%}", f"{row['tokens'] / tokens:.1%}", Bar(row["tokens"] / tokens or row["samples"] / samples))
+            (
+                name,
+                f"{row['weight']:.1%}",
+                f"{row['samples'] / samples:.1%}",
+                f"{row['tokens'] / tokens:.1%}",
+                Bar(row["tokens"] / tokens or row["samples"] / samples),
+            )
             for name, row in self.sources.items()
-        ]  # fmt: skip
+        ]
         return summary, [
             (f"Lengths: {spread}", (self.unit, "items", ""), bins),
             ("Sources", ("source", "weight", "samples", "tokens", ""), sources),

@@ -46,7 +46,8 @@ def _branch_name(pipe: Pipe, name: str) -> str:
         return f"input {name}"
     if name in pipe.schedules:
         return f"{name}: on a schedule"
-    return f"{name}: {'weight ' + format(pipe.weights[name], 'g') if pipe.schedules else format(pipe.weights[name] / sum(pipe.weights.values()), '.0%')}"
+    weight = pipe.weights[name]
+    return f"{name}: weight {weight:g}" if pipe.schedules else f"{name}: {weight / sum(pipe.weights.values()):.0%}"
 
 
 class Diagram(View):

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..core.errors import check_int
 from ..core.printing import printable
-from ..core.samples import BOUNDS, IGNORED, POSITIONS, SOURCE, token_count
+from ..core.samples import IGNORED, POSITIONS, SOURCE, token_count
 from ..core.stage import pipe_method
+from ..text.pack import BOUNDS
 from .probes import look, new_run, pipe_of
 from .view import FAINT, RULE, View, badge, counted, escape, tint
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.errors import check_int
 from ..core.printing import printable
-from ..curriculum.schedules import Described
+from ..curriculum.schedules import Custom, FixedDiscrete, FixedRoot, WeightStages
 from ..stages.mix import Mix
 from .view import View, badge, tint
 
@@ -16,7 +16,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def _last_change(schedule: Any) -> int:
-    steps = [getattr(schedule, "total_steps", 0), *getattr(schedule, "steps", ()), *getattr(schedule, "max_steps", ())]
+    steps = [getattr(schedule, "total_steps", 0), *getattr(schedule, "steps", ()), *getattr(schedule, "last_steps", ())]
     return max(steps) or 1000
 
 
@@ -35,7 +35,8 @@ class Plot(View):
 
     def html(self) -> str:
         def point(step: int, value: float) -> str:
-            return f"{_MARGIN + _WIDTH * (step - 1) / max(self.steps[-1] - 1, 1):.1f},{8 + _HEIGHT * (1 - value / self._top):.1f}"
+            x, y = (step - 1) / max(self.steps[-1] - 1, 1), 1 - value / self._top
+            return f"{_MARGIN + _WIDTH * x:.1f},{8 + _HEIGHT * y:.1f}"
 
         def label(x: float, y: float, text: str, anchor: str = "end") -> str:
             return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="currentColor" font-size="11">{text}</text>'
@@ -71,4 +72,5 @@ def plot(what: Any, steps: int | None = None) -> Plot:
     return Plot(curves, last + last // 5 + 1 if steps is None else check_int("steps", steps, 1))
 
 
-Described._repr_html_ = lambda schedule: plot(schedule)._repr_html_()  # type: ignore[attr-defined]
+for _kind in (FixedRoot, FixedDiscrete, Custom, WeightStages):
+    _kind._repr_html_ = lambda schedule: plot(schedule)._repr_html_()  # type: ignore[union-attr]

@@ -32,9 +32,15 @@ class Profile(Report):
     def _parts(self) -> tuple[str, list[Section]]:
         total = sum(row["seconds"] for row in self.stages) or 1
         rows = [
-            (row["stage"], f"{row['items']:,}", f"{row['seconds']:.3f}", f"{row['seconds'] / total:.0%}", Bar(row["seconds"] / total))
+            (
+                row["stage"],
+                f"{row['items']:,}",
+                f"{row['seconds']:.3f}",
+                f"{row['seconds'] / total:.0%}",
+                Bar(row["seconds"] / total),
+            )
             for row in self.stages
-        ]  # fmt: skip
+        ]
         rate = f", {self.tokens / self.seconds:,.0f} tokens per second" if self.tokens else ""
         summary = (
             f"{counted(self.stages[-1]['items'], 'item')} in {self.seconds:.2f} s, the first after "

@@ -14,6 +14,8 @@ from ..core.printing import printable
 HUES = (212, 28, 145, 285, 350, 55, 180)
 FAINT = "opacity:.7"
 RULE = "1px solid rgba(128,128,128,.35)"
+_CELL = "text-align:left;padding:1px 14px 1px 4px;vertical-align:middle"
+_TABLE = "margin:0;border-collapse:collapse;table-layout:auto;color:inherit;font-size:inherit"
 
 
 class View(ABC):
@@ -71,11 +73,11 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
             if isinstance(value, Bar)
             else None
         )
-        return f'<{tag} style="text-align:left;padding:1px 14px 1px 4px;vertical-align:middle">{bar or escape(value)}</{tag}>'
+        return f'<{tag} style="{_CELL}">{bar or escape(value)}</{tag}>'
 
     lines = ["".join(cell(value, "th" if row is header else "td") for value in row) for row in (header, *rows)]
     body = "".join(f'<tr style="background:none;border-bottom:{RULE}">{line}</tr>' for line in lines)
-    return f'<table style="margin:0;border-collapse:collapse;table-layout:auto;color:inherit;font-size:inherit">{body}</table>'
+    return f'<table style="{_TABLE}">{body}</table>'
 
 
 Section = tuple[str, Sequence[str], Sequence[Sequence[Any]]]

@@ -135,6 +135,6 @@ def read_conversation(record: Any) -> Conversation:
         )
     key = next((key for key in present if record[key]), present[-1])
     messages = _FORMS[key](record, key)
-    if record.get("system") and not (messages and messages[0]["role"] == "system"):
+    if record.get("system") and not (messages and messages[0] == {"role": "system", "content": record["system"]}):
         messages.insert(0, {"role": "system", "content": record["system"]})
     return checked_conversation(messages, _parsed(record.get("tools"), "'tools'"))

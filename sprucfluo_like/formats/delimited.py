@@ -65,7 +65,7 @@ def read_delimited(content: Content, request: Request, delimiter: str, quoted: b
     lines = (line.decode(errors="surrogateescape") for _, line in numbered_lines(content, request))
     top = list(islice(lines, _HEADER_WITHIN))
     above, delimiter = _find_header(top, delimiter, set(wanted)) if top else (0, delimiter)
-    header = next(csv.reader([top[above].rstrip()], delimiter=delimiter), []) if top[above:] else []
+    header = next(csv.reader([top[above].replace("\r", "").rstrip()], delimiter=delimiter), []) if top[above:] else []
     padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)  # As typed: "id, text".
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     rows = csv.reader(

@@ -90,6 +90,7 @@ class _ExamplesCursor(BlockCursor):
         outcomes = self._pipe.examples(good, self._context)
         for item, checked in batch:
             outcome = next(outcomes) if isinstance(checked, Conversation) else checked
+            self.current = item  # For `trace`.
             if not self._rebuilding:  # The state's tallies already hold what a rebuild passes over.
                 self._account(item, outcome)
             if isinstance(outcome, Examples):

@@ -130,7 +130,7 @@ class Loader:
 
     @property
     def run(self) -> Run | None:
-        return self._stream and self._stream.run
+        return self._stream.run if self._stream else None
 
     @property
     def epoch(self) -> int:

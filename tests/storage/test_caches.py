@@ -163,13 +163,13 @@ def test_the_command_lists_and_clears_only_caches(tmp_path, server, capsys):
 
 
 def test_a_resume_over_a_changed_file_does_not_spoil_the_cache(tmp_path):
-    paths = [write(tmp_path / "a.jsonl", ["x" * 14] * 20), write(tmp_path / "b.jsonl", TEXTS[:30])]
+    paths = [write(tmp_path / "a.jsonl", ["x" * 15] * 20), write(tmp_path / "b.jsonl", TEXTS[:30])]
     pipe = sf.load_corpus(paths).cache(tmp_path / "cache")
     iterator = iter(pipe)
     assert len(list(zip(range(30), iterator, strict=False))) == 30
-    write(paths[0], ["y"] * 38)  # Of the same size.
+    write(paths[0], ["y"] * 40)  # Of the same size.
     list(pipe.resume(iterator.state_dict()))
-    assert list(pipe) == ["y"] * 38 + TEXTS[:30]
+    assert list(pipe) == ["y"] * 40 + TEXTS[:30]
 
 
 def test_files_of_unasked_size_still_have_versions(tmp_path, server):

@@ -1,0 +1,60 @@
+import random
+import re
+from itertools import islice
+
+import pytest
+
+import sprucfluo_like as sf
+
+from ..support.chats import chat_tokenizer
+from ..support.data import write
+
+
+def own_number(text):
+    """Every token of a document is its number, so a row shows where it came from."""
+    number, length = map(int, text.split())
+    return [number] * length
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_trace_names_exactly_the_records_in_each_row(seed, tmp_path):
+    rng, sources = random.Random(seed), {}
+    for file in (1, 2):
+        path = write(
+            tmp_path / f"{file}.jsonl{rng.choice(['', '.gz'])}",
+            [f"{file}{n:02d} {rng.randint(0, 12)}" for n in range(1, 41)],
+        )
+        texts = sf.load_corpus(path).map(str.strip, workers=rng.choice([0, 2])).filter(lambda text: text[2] != "7")
+        tokens = sf.tokenize(texts.batch(1).flatmap().cycle().seeded_shuffle(0, 5), own_number, rng.randint(1, 9))
+        rows = (
+            sf.group_tokens(tokens, 8, rng.randint(3, 8)) if file == 1 else tokens.filter(lambda x: len(x["input_ids"]))
+        )
+        sources[str(file)] = (rows.cache(tmp_path / "cache", 1) if seed % 3 == 0 else rows, 1)
+    pipe = sf.mix(sources).seeded_shuffle(1, 3)
+    loader = sf.Loader(pipe, 6, lanes=rng.randint(1, 4), collate_fn=list, prefetch=0)
+    list(islice(loader, rng.randint(0, 12)))
+    state = loader.state_dict()
+    batch = list(islice(loader, rng.randint(1, 4)))[-1]
+    found = sf.trace(pipe, loader.info.step, state).samples
+    assert found == sf.trace(loader, loader.info.step).samples
+    for number, row in zip(loader.info.positions, batch, strict=True):
+        places = [re.fullmatch(r".*/(\d)\.jsonl.*, line (\d+)", place) for place in found[number]]
+        assert [100 * int(place[1]) + int(place[2]) for place in places] == list(
+            dict.fromkeys(row["input_ids"].tolist())
+        )
+
+
+def test_packed_conversations(tmp_path):
+    tokenizer = chat_tokenizer("qwen")[0]
+    path = write(
+        tmp_path / "a.jsonl", [{"prompt": f"#{n}#", "completion": "yes " * (n % 5) + "."} for n in range(1, 30)]
+    )
+    packs = sf.load_conversations(path).then(sf.tokenize_chat, tokenizer).then(sf.pack_examples, 256)
+    loader = sf.Loader(packs, 2, collate_fn=list)
+    _, batch = islice(loader, 2)
+    for row, places in zip(batch, sf.trace(loader, 1).samples.values(), strict=True):
+        assert [place.rpartition(" ")[2] for place in places] == re.findall(
+            r"#(\d+)#", tokenizer.decode(row["input_ids"])
+        )
+    with pytest.raises(ValueError, match="past the start of step 1"):
+        sf.trace(packs, 1, loader.state_dict())

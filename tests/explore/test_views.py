@@ -1,0 +1,134 @@
+import random
+
+import pytest
+
+import sprucfluo_like as sf
+
+from ..support.data import byte_ids, noise, write
+
+NASTY = "<script>alert(1)</script>\x1b[2J\u202e"
+
+
+def rows(texts, seq_len=6, **options):
+    return sf.from_iterable(texts).then(sf.tokenize_and_group_texts, byte_ids, seq_len, eos_id=0, **options)
+
+
+def test_a_diagram_reads_nothing(server):
+    web = sf.load_corpus(f"{server.url}/a.jsonl").seeded_shuffle(3, 50).map(str.upper)
+    text = sf.mix({"web": (web, 3), "more": (rows(["a"]), 1)}).take(9)._repr_mimebundle_()["text/plain"]
+    for part in (
+        "[web: 75%]",
+        "a.jsonl",
+        "seeded_shuffle  buffer_size=50, seed=3",
+        "map  upper",
+        "seq_len=6",
+        "stop=9",
+    ):
+        assert part in text
+    assert server.requests == []
+
+
+def test_peek_marks_sources_boundaries_and_masks(gpt2, tmp_path):
+    pipe = sf.from_iterable(["one two", "three four five"]).then(sf.tokenize_and_group_texts, gpt2, 4, stride=3)
+    assert str(sf.mix({"web": (pipe, 1)}).peek()).splitlines() == [
+        "--- 0: 4 tokens, 2 documents, from web",
+        "one two<|endoftext|>",
+        "[next document]",
+        "three",
+        "--- 1: 4 tokens, 1 document, 1 masked, from web",
+        "[masked: three] four five<|endoftext|>",
+    ]
+    path = write(tmp_path / "a.jsonl.gz", [{"body": "x", "meta": {"n": 1}}])
+    assert str(sf.peek(path)) == "--- 0: 2 fields\nbody: x\nmeta: {'n': 1}"
+
+
+def test_users_text_stays_text(tmp_path, gpt2):
+    path = write(tmp_path / "<script>\x1b.jsonl", [{"text": NASTY, NASTY: [NASTY]}])
+    mixed = sf.mix({NASTY: (sf.tokenize(sf.load_corpus(path), gpt2), 1)})
+    views = [sf.peek(path), sf.describe(path), sf.load_corpus(path).peek(), sf.plot(mixed)]
+    for view in [
+        *views,
+        mixed.peek(),
+        mixed.describe(),
+        mixed.diagram(),
+        mixed.profile(),
+        sf.trace(mixed, 0, global_batch_size=1),
+    ]:
+        assert "&lt;script&gt;" in view._repr_html_() and "<script" not in view._repr_html_()
+        assert "<script>" in str(view) and not set("\x1b\u202e") & set(str(view) + view._repr_html_())
+
+
+def test_endless_empty_and_huge_pipes_and_running_iterators():
+    endless, huge = rows(["abc", "de"]).cycle(), sf.from_iterable(["x" * 10**8])
+    iterator, expected = iter(endless), [row["input_ids"].tolist() for row in endless.take(2)]
+    assert next(iterator)["input_ids"].tolist() == expected[0]
+    assert (len(endless.peek(3).items), endless.describe(50).items, endless.describe(10**9, 0.05).complete) == (
+        3,
+        50,
+        False,
+    )
+    assert next(iterator)["input_ids"].tolist() == expected[1]
+    assert (str(sf.from_iterable([]).peek()), str(sf.from_iterable([]).describe())) == ("no items", "All 0 items.")
+    assert len(huge.peek()._repr_html_()) < 2000 and huge.describe().lengths["max"] == 10**8
+    once = sf.from_iterable(iter([1, 2]))
+    with pytest.raises(ValueError, match="use up"):
+        once.peek()
+    assert list(once) == [1, 2]
+
+
+def test_describe_samples_across_files(tmp_path):
+    for number in range(10):
+        write(tmp_path / f"{number}.jsonl", ["x" * (100 + number)] * 50)
+    found = sf.load_corpus(tmp_path).describe(200)
+    assert (found.items, found.complete, found.files_seen, found.files) == (200, False, 10, 10)
+    assert (found.lengths["min"], found.lengths["max"], sum(count for *_, count in found.histogram)) == (100, 109, 200)
+    assert "A sample of 200 items, from 10 of 10 files" in str(found)
+
+
+def test_describe_compares_sources_with_weights_and_counts_what_is_left_out():
+    long = sf.tokenize(sf.from_iterable(["abcdef", ""] * 200).filter(bool).seeded_shuffle(0), byte_ids)
+    found = sf.mix({"long": (long, 1), "short": (sf.tokenize(sf.from_iterable(["ab"]).cycle(), byte_ids), 3)}).describe(
+        40
+    )
+    assert found.sources == {
+        "long": {"weight": 0.25, "samples": 10, "tokens": 60},
+        "short": {"weight": 0.75, "samples": 30, "tokens": 60},
+    }
+    assert (found.padding, found.masked, found.left_out) == (0.5, 0, {"long/filtered": 200})
+
+
+def test_profile_counts_items_and_names_the_stage_that_took_the_time(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def slow(x):
+        clock[0] += 0.25
+        return x % 2
+
+    found = sf.mix({"a": (sf.from_iterable(range(8)).filter(slow).batch(2), 1)}).profile()
+    assert [tuple(row.values()) for row in found.stages] == [
+        ("a: from_iterable()", 8, 0),
+        ("a: filter", 4, 2),
+        ("a: batch", 2, 0),
+        ("mix", 2, 0),
+    ]
+    assert found.bottleneck == "a: filter"
+
+
+def test_progress(tmp_path, capsys):
+    path = write(tmp_path / "a.jsonl.zst", noise(random.Random(0), 6000))
+    pipe = sf.load_corpus(path).then(sf.tokenize_and_group_texts, byte_ids, 4096)
+    for data, count in [(pipe, len(list(pipe))), (sf.Loader(pipe, 8), len(list(sf.Loader(pipe, 8))))]:
+        assert len(list(sf.progress(data, mininterval=0))) == count
+        shown = capsys.readouterr().err
+        assert "tokens/s" in shown and "% read" in shown and " left" in shown
+    list(sf.progress(sf.from_iterable(range(5))))
+    assert "5/5" in capsys.readouterr().err
+
+
+def test_plots():
+    ramp = sf.curriculum.FixedLinear(8, 64, 10, 8)
+    assert sf.plot(ramp, 10).values == {repr(ramp): [ramp(step) for step in range(1, 11)]}
+    assert "<polyline" in ramp._repr_html_() and "▁" not in str(sf.plot(lambda step: 1))
+    pipe = sf.mix({"a": (rows(["a"]), sf.curriculum.WeightStages({1: 1, 3: 3})), "b": (rows(["b"]), 1)})
+    assert sf.plot(pipe).values == {"a": [0.5, 0.5, 0.75, 0.75], "b": [0.5, 0.5, 0.25, 0.25]}
