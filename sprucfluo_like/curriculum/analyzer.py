@@ -1,5 +1,7 @@
 """Measuring a corpus ahead of training, in chunks that are saved as they finish."""
 
+import functools
+import inspect
 import itertools
 import multiprocessing
 import re
@@ -10,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -98,7 +101,7 @@ class Job:
             self._by_file = type(source) is FileSource and source.seed is None and source.interleave == 1
             files = source.files(run) if isinstance(source, FileSource) else []
             self._places = [entry.location for entry in files] if self._by_file else [repr(whole)]
-            functions = [(name, function_name(fn)) for name, fn in {**self._metrics, **sums}.items()]
+            functions = [(name, function_name(fn), _code(fn)) for name, fn in {**self._metrics, **sums}.items()]
             identity = [whole.recipe(run), [entry.version for entry in files], functions, len(sums), self._size]
         self._work = self._output / f".chunks-v{_CHUNK_VERSION}-{json_digest(identity)}"
 
@@ -240,6 +243,22 @@ class _Worker:
         while not cls.stop.is_set() and (count := next(chunks, None)) is not None:
             with cls.samples.get_lock():
                 cls.samples.value += count
+
+
+def _code(value: Any) -> Any:
+    """A function's own code as JSON data, so that a mended metric never goes on from the chunks of the old one."""
+    if isinstance(value, functools.partial):
+        return _code(value.func)
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _code(value.co_consts)]
+    if isinstance(value, tuple):
+        return [_code(part) for part in value]
+    if isinstance(value, frozenset):  # Its order changes between processes.
+        return sorted(map(ascii, value))
+    if callable(value):
+        function = value if inspect.isroutine(value) else type(value).__call__
+        return [_code(getattr(function, part, None)) for part in ("__code__", "__defaults__")]
+    return ascii(value) if isinstance(value, (str, bytes, int, float)) else None
 
 
 def _integer(value: Any) -> int:

@@ -119,6 +119,9 @@ class DataEfficiency:
                 self._read_sampling(sampling)
             if routing := top.switch("data_routing", "random_ltd"):
                 self._read_ltd(routing)
+            ranked = any(isinstance(measure, Percentile) for measure in self._measures.values())
+            if not (ranked or self._ltd or (self._packing and self._packing["order"] == "random")):
+                top.ignore("seed", "items come in the pipe's order; shuffle the pipe")
         if legacy := root.switch("curriculum_learning", f"curriculum_type {_SCHEDULE_KEYS}"):
             name = legacy.text("curriculum_type")
             schedule = _schedule(legacy, custom.get(name), f"schedules={{{name!r}: function}}")
@@ -199,7 +202,8 @@ class DataEfficiency:
             raise ltd.error("random_ltd_layer_id", f"must list {count} different layers below {self._depth}, not {ids}")
         ltd.ignore("micro_batch_size", "each batch's own size is used")
         size = ltd.integer("global_batch_size", 1, None)
-        if self._step_size or self._packing:
+        known = self._step_size or self._batch_size or self._packing
+        if known:
             ltd.ignore("global_batch_size", "the sequences in a step are known without it")
         plan = ltd.section("random_ltd_schedule").knows("min_value max_value schedule_type schedule_config")
         plan.choice("schedule_type", ("fixed_linear",))
@@ -208,7 +212,7 @@ class DataEfficiency:
         self._ltd = {
             "schedule": FixedLinear(low, *ramp),
             "layer_ids": ids,
-            "global_batch_size": None if self._packing else self._step_size or size,
+            "global_batch_size": None if self._packing else self._step_size if known else size,
             "model_type": ltd.choice("model_type", MODEL_TYPES),
             "hidden_state_order": ltd.choice("hidden_state_order", STATE_ORDERS),
             "mask_name": ltd.get("model_mask_name", (str, type(None)), "a string or null"),

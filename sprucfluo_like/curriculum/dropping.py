@@ -73,7 +73,7 @@ class Conventions:
             return gather(value, kept, 0, 2)
         if name == "cache_position":
             return value[: kept.shape[1]]
-        if name in ("cu_seq_lens_q", "position_bias", "alibi"):
+        if name in ("cu_seqlens", "cu_seq_lens_q", "position_bias", "alibi"):
             raise _unfit(name, value, length)
         return value
 

@@ -15,7 +15,7 @@ from ..core.cursor import MAX_REJECTED, Cursor, StageCursor, State, call
 from ..core.errors import DataError, check_callable, check_int
 from ..core.pipe import Pipe
 from ..core.stage import Stage, pipe_method
-from ..core.state import function_name, json_digest
+from ..core.state import counts, function_name, json_digest
 from ..stages.stepping import Steps, check_step_size
 from .metrics import Field, Metric, check_value
 from .percentiles import Percentile
@@ -160,7 +160,7 @@ class _CurriculumCursor(StageCursor):
             rejected += 1
             if rejected == self._pipe.max_rejected:
                 raise self._starved(f"{rejected:,} items in a row")
-        if rejected and not self._admitted and not self._another_share_has_any():
+        if rejected and self._admits_nothing():
             raise self._starved("the items of a whole pass")
         raise StopIteration
 
@@ -182,16 +182,19 @@ class _CurriculumCursor(StageCursor):
         make = partial(rule.percentile.thresholds, rule.name, self._pipe.source, run)
         return _Limit(rule, difficulty, *run.shared((self._pipe, "thresholds", rule.name), make)(difficulty))
 
-    def _another_share_has_any(self) -> bool:
-        """One lane's share of a small source may be all hard by chance."""
+    def _admits_nothing(self) -> bool:
+        """Asked when the source ends on rejections. One lane's share of a small source may be all hard by chance."""
+        # A difficulty that falls below every item would use up all the epochs of a cycle, and end the run.
+        if self._admitted and counts(self._source.state())["epochs"] < 2:
+            return False
         context = self._context
-        for offset in range(1, context.lanes):
+        for offset in range(0 if self._admitted else 1, context.lanes):
             other = replace(context, lane=(context.lane + offset) % context.lanes)
             with closing(self._pipe.source.open(other)) as cursor:
                 for item in islice(cursor, self._pipe.max_rejected):
                     if all(limit.admits(item) for limit in self._limits):
-                        return True
-        return False
+                        return False
+        return True
 
     def _starved(self, what: str) -> DataError:
         where = f" in source {self._context.path[:-1]!r}" if self._context.path else ""

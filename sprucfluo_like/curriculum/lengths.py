@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..core.errors import DataError, check_callable, check_choice, check_int
-from ..core.samples import POSITIONS
+from ..core.samples import IGNORED, POSITIONS
 from .schedules import Schedule
 
 
@@ -30,10 +30,14 @@ class LengthCurriculum:
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
             raise DataError("a length curriculum takes a 2-D tensor of rows, or a batch with one as 'input_ids'")
+        if isinstance(batch, Mapping) and "cu_seq_lens_q" in batch:
+            raise DataError("a length curriculum cuts rows, and padding_free=True puts all samples in one; turn it off")
         width = check_int(f"the length at step {step}", self.schedule(step), 1) + self.extra_token
         if width >= ids.shape[1]:
             return batch
         rows, starts = self._pieces(len(ids), ids.shape[1], width)
+        if self.mode == "truncate" and isinstance(batch, Mapping):
+            starts = _left_padding(batch, ids).clamp(max=ids.shape[1] - width)
 
         def cut_field(key: str, value: Any) -> Any:
             if not isinstance(value, torch.Tensor) or key == "cu_seqlens":
@@ -62,6 +66,18 @@ class LengthCurriculum:
             kept -= kept % 2
         starts = torch.cat([(torch.arange(each) * width).repeat(count), torch.full_like(rows, full - width)])
         return torch.cat([rows.repeat_interleave(each), rows])[:kept], starts[:kept]
+
+
+def _left_padding(batch: Mapping[str, Any], ids: torch.Tensor) -> torch.Tensor:
+    """How many columns come before each row's text."""
+    mask, labels, positions = (batch.get(key) for key in ("attention_mask", "labels", POSITIONS))
+    if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+        return (mask != 0).byte().argmax(1).cpu()
+    if isinstance(labels, torch.Tensor) and isinstance(positions, torch.Tensor) and labels.shape == ids.shape:
+        # Without a mask, padding is a document that has no label.
+        first = (labels != IGNORED).byte().argmax(1, keepdim=True)
+        return (first - positions.expand_as(ids).gather(1, first)).flatten().clamp(min=0).cpu()
+    return torch.zeros(len(ids), dtype=torch.int64)
 
 
 def _mend(fields: dict[str, Any], moved: torch.Tensor) -> None:

@@ -102,3 +102,11 @@ def test_the_command(tmp_path, capsys):
     for arguments, message in [(rarity[:1], "needs --tokenizer"), (["--metric=size"], "unknown metric 'size'")]:
         status, printed = sprucfluo(capsys, "analyze", data, "-o", out, *arguments)
         assert status == 2 and message in printed
+
+
+def test_a_mended_metric_does_not_go_on_from_the_chunks_of_the_old_one(tmp_path):
+    source, options = sf.from_iterable(range(30)), {"chunk_size": 10, "progress": False}
+    with pytest.raises(ZeroDivisionError):
+        analyze(source, {"n": lambda n: 1000 // (25 - n)}, tmp_path, **options)
+    analyze(source, {"n": lambda n: 1000 // (35 - n)}, tmp_path, **options)
+    assert rows(tmp_path, "n", "sample_to_metric") == [[1000 // (35 - n)] for n in range(30)]

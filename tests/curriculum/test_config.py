@@ -173,3 +173,19 @@ def test_the_example_trains_and_resumes(tmp_path, monkeypatch):
     first, *_, last = map(json.loads, whole.splitlines())
     assert last["loss"] < first["loss"] and last["sequences"] < first["sequences"]
     assert last["kept_tokens"] > first["kept_tokens"] and last["width"] > first["width"] > first["kept_tokens"]
+
+
+def test_a_seed_that_decides_nothing_is_reported():
+    for kind, ignored in [("value", ["data_efficiency.seed"]), ("percentile", [])]:
+        settings = one_metric("seqlen", 4, difficulty_type=kind)
+        settings["data_efficiency"]["seed"] = 7
+        assert list(from_deepspeed_config(settings).ignored) == ignored
+
+
+def test_the_training_sizes_come_before_random_ltds_own():
+    settings = example(**{"train_batch_size": GONE, f"{DS}.enabled": False, f"{LTD}.global_batch_size": 99})
+    found = from_deepspeed_config({**settings, "gradient_accumulation_steps": 3})
+    ltd = found.random_ltd(tiny_model(layers=4))
+    ltd.set_batch(next(iter(sf.Loader(sequences(LENGTHS), **found.loader_options()))).info)
+    assert ltd.consumed_layer_tokens == ltd.total_layer_tokens(1, 3)
+    assert f"{LTD}.global_batch_size" in found.ignored

@@ -233,3 +233,13 @@ def test_a_metric_that_reads_a_pipe_of_its_own_gets_all_of_it(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     pipe = TEN.cycle().curriculum_filter(lambda item: 10 - sum(1 for _ in TEN), constant(0), max_rejected=5)
     assert next(iter(sf.Loader(pipe, 2)))["id"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_fall_below_every_item_does_not_use_up_the_epochs_in_silence(lanes):
+    def recipe(level):
+        return TEN.cycle(20).curriculum_filter("a", FixedDiscrete([9, level], [1]), samples_per_step=6)
+
+    with pytest.raises(sf.DataError, match=r"at step 2.* difficulty of 'a' is 0, and the easiest value .* was 1"):
+        all_lanes(recipe(0), lanes)
+    assert [item["id"] for item in all_lanes(recipe(1), lanes)].count(6) == 20

@@ -59,3 +59,22 @@ def test_what_cannot_be_cut_raises():
         cut(["text"], "truncate", 2)
     with pytest.raises(ValueError, match="the length at step 1 must be at least 1"):
         cut(ROWS, "truncate", 0)
+
+
+@pytest.mark.parametrize("shift_labels", [False, True])
+@pytest.mark.parametrize("position_ids", [False, True])
+def test_truncating_keeps_the_text_of_rows_that_are_padded_on_the_left(position_ids, shift_labels):
+    collate = sf.Collator(padding_side="left", position_ids=position_ids, shift_labels=shift_labels)
+    found, expected = (
+        cut(collate([{"input_ids": list(range(1, size + 1))} for size in sizes]), "truncate", 4)
+        for sizes in ((8, 3, 6), (4, 3, 4))
+    )
+    if shift_labels:
+        expected["labels"][[0, 2], -1] = 5
+    torch.testing.assert_close(dict(found), dict(expected))
+
+
+@pytest.mark.parametrize("mode", ["truncate", "reshape"])
+def test_a_batch_without_padding_is_refused(mode):
+    with pytest.raises(sf.DataError, match="padding_free"):
+        cut(sf.Collator(padding_free=True)([{"input_ids": [1] * 4}] * 3), mode, 4)

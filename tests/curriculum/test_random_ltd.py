@@ -234,3 +234,8 @@ def test_torchs_own_encoder():
     hidden, mask = torch.randn(6, 6, 8), nn.Transformer.generate_square_subsequent_mask(6)
     later = torch.cat([hidden[:3], -hidden[3:]])
     torch.testing.assert_close(model(hidden, mask)[:3], model(later, mask)[:3])
+
+
+def test_document_bounds_that_would_be_stale_are_refused(keeps_1_2_4):
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        keeps_1_2_4(torch.zeros(1, 6, 1), cu_seqlens=torch.tensor([0, 2, 6]))
