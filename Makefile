@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test bench lint
+.PHONY: demo test bench lint install-check
 
 demo: $(VENV)/.run
 	$(BIN)/python docs/examples/demo.py
@@ -15,6 +15,10 @@ test: $(VENV)/.dev
 # make bench [CORPUS=folder of .jsonl.zst files] [ONLY="stream mixing"]
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ONLY)
+
+# make install-check [PYTHONS="python3.10 python3.13"] [KEEP=folder for the environments]
+install-check:
+	$(PYTHON) -I tests/install_check.py $(if $(KEEP),--keep "$(KEEP)") $(PYTHONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
