@@ -13,7 +13,7 @@ test: $(VENV)/.dev $(VENV)/.oracles
 	$(BIN)/python -m pytest -q -n 2
 
 # make bench [CORPUS=folder of .jsonl.zst files] [ONLY="stream mixing"]
-bench: $(VENV)/.dev $(VENV)/.oracles
+bench: $(VENV)/.dev $(VENV)/.oracles $(VENV)/.peers
 	$(BIN)/python -m tests.benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ONLY)
 
 # make install-check [PYTHONS="python3.10 python3.13"] [KEEP=folder for the environments]
@@ -46,4 +46,9 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 $(VENV)/.oracles: tests/oracles.txt | $(VENV)/.dev
 	rm -rf $(VENV)/oracles
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --no-deps --target $(VENV)/oracles -r tests/oracles.txt
+	touch $@
+
+$(VENV)/.peers: tests/benchmarks/peers.txt | $(VENV)/.dev
+	rm -rf $(VENV)/peers
+	$(PIP) --no-deps --target $(VENV)/peers -r tests/benchmarks/peers.txt
 	touch $@

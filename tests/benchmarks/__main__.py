@@ -9,9 +9,9 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "mixing", "loader", "stores", "curriculum"]
-SUITES = ["stream", "mixing", "loader", "stores", "prepared"]
-SUITES = ["stream", "mixing", "loader", "stores", "chat"]
+SUITES = ["stream", "cores", "mixing", "loader", "stores", "curriculum"]
+SUITES = ["stream", "cores", "mixing", "loader", "stores", "prepared"]
+SUITES = ["stream", "cores", "mixing", "loader", "stores", "chat"]
 
 
 def default_corpus():
