@@ -9,9 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "cores", "mixing", "loader", "stores", "curriculum"]
-SUITES = ["stream", "cores", "mixing", "loader", "stores", "prepared"]
-SUITES = ["stream", "cores", "mixing", "loader", "stores", "chat"]
+SUITES = ["stream", "cores", "mixing", "loader", "stores", "curriculum", "prepared", "chat"]
 
 
 def default_corpus():
