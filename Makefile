@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: docs demo test bench lint
+.PHONY: demo test bench docs lint install-check
 
 demo: $(VENV)/.run
 	$(BIN)/python docs/examples/demo.py
@@ -13,11 +13,14 @@ test: $(VENV)/.dev $(VENV)/.oracles
 	$(BIN)/python -m pytest -q -n 2
 
 # make bench [CORPUS=folder of .jsonl.zst files] [ONLY="stream mixing"]
-bench: $(VENV)/.dev $(VENV)/.oracles
+bench: $(VENV)/.dev $(VENV)/.oracles $(VENV)/.peers
 	$(BIN)/python -m tests.benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ONLY)
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
+# make install-check [PYTHONS="python3.10 python3.13"] [KEEP=folder for the environments]
+install-check:
+	$(PYTHON) -I tests/install_check.py $(if $(KEEP),--keep "$(KEEP)") $(PYTHONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -45,4 +48,9 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 $(VENV)/.oracles: tests/oracles.txt | $(VENV)/.dev
 	rm -rf $(VENV)/oracles
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --no-deps --target $(VENV)/oracles -r tests/oracles.txt
+	touch $@
+
+$(VENV)/.peers: tests/benchmarks/peers.txt | $(VENV)/.dev
+	rm -rf $(VENV)/peers
+	$(PIP) --no-deps --target $(VENV)/peers -r tests/benchmarks/peers.txt
 	touch $@

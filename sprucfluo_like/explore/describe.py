@@ -62,7 +62,7 @@ class Description(Report):
             for name, row in self.sources.items()
         ]
         return summary, [
-            (f"Lengths: {spread}", (self.unit, "items", ""), bins),
+            (f"Lengths: {spread}" if len(bins) > 1 else "Lengths", (self.unit, "items", ""), bins),
             ("Sources", ("source", "weight", "samples", "tokens", ""), sources),
             ("Fields", ("field", "items"), [(name, f"{count:,}") for name, count in self.fields.items()]),
             ("Left out of what was read", ("reason", "count"), [(key, f"{n:,}") for key, n in self.left_out.items()]),

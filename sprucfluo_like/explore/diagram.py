@@ -32,12 +32,14 @@ def _details(pipe: Pipe) -> str:
         return getattr(value, "name_or_path", None) or (function_name(value) if callable(value) else str(value))
 
     values = {name: vars(pipe).get(name, plain) for name, plain in _SHOWN.items()}
+    if pipe.stage == "files":
+        values["shuffle_files"] = values.pop("seed")
     if pipe.stage == "split":
         return f"{(pipe.fn.hashes.stop - pipe.fn.hashes.start) / 2**64:.1%} of the items"
     return ", ".join(
         shown(value) if name in ("fn", "tokenizer") else f"{name}={value}"
         for name, value in values.items()
-        if value is not None and (callable(value) or value != _SHOWN[name])
+        if value is not None and (callable(value) or value != _SHOWN.get(name))
     )
 
 
@@ -75,14 +77,17 @@ class Diagram(View):
                 f'<div style="{column}">{self._column(source)}{arrow}{badge(_branch_name(pipe, name), number)}</div>'
                 for number, (name, source) in enumerate(pipe.inputs.items())
             )
-            style = f"display:flex;flex-wrap:wrap;gap:16px;align-items:flex-end;border-bottom:{RULE};padding-bottom:5px"
+            style = f"display:flex;gap:16px;align-items:flex-end;border-bottom:{RULE};padding-bottom:5px"
             above = f'<div style="{style}">{branches}</div>{arrow}'
-        box = f"border:{RULE};border-radius:6px;padding:2px 10px;background:{'none' if pipe.inputs else tint(0, 0.12)}"
+        box = (
+            f"max-width:24em;overflow-wrap:anywhere;text-align:center;border:{RULE};border-radius:6px;padding:2px 10px"
+        )
+        box += "" if pipe.inputs else f";background:{tint(0, 0.12)}"
         details = f' <span style="{FAINT}">{escape(_details(pipe))}</span>'
         return f'<div style="{column}">{above}<div style="{box}"><b>{escape(title(pipe))}</b>{details}</div></div>'
 
     def html(self) -> str:
-        return f'<div style="display:inline-block">{self._column(self._pipe)}</div>'
+        return f'<div style="display:inline-block;max-width:100%;overflow-x:auto">{self._column(self._pipe)}</div>'
 
 
 @pipe_method

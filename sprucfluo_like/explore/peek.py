@@ -44,7 +44,7 @@ def _cut(value: Any, characters: int) -> str:
         short.maxdict = short.maxlist = short.maxtuple = 24
         short.maxstring = short.maxother = characters
         value = short.repr(value)
-    return value if len(value) <= characters else f"{value[:characters]}… ({len(value) - characters:,} more)"
+    return value if len(value) <= characters else f"{value[:characters]}… ({len(value) - characters:,} more characters)"
 
 
 def _row(item: Mapping[str, Any], tokenizer: Any, tokens: int) -> Shown:
@@ -63,7 +63,7 @@ def _row(item: Mapping[str, Any], tokenizer: Any, tokens: int) -> Shown:
         text = tokenizer.decode(part) if hasattr(tokenizer, "decode") else "".join(f"{token} " for token in part)
         spans.append(Span(text, int(document), bool(is_masked)))
     if size > tokens:
-        spans.append(Span(f"… ({size - tokens:,} more)", spans[-1].document if spans else 0))
+        spans.append(Span(f"… ({size - tokens:,} more tokens)", spans[-1].document if spans else 0))
     parts = [counted(size, "token"), counted(int(documents.max(initial=0)) + 1, "document")]
     return Shown(", ".join(parts + [f"{int(masked.sum()):,} masked"] * bool(masked.any())), item.get(SOURCE), spans)
 
@@ -82,8 +82,8 @@ def _shown(item: Any, tokenizer: Any, characters: int) -> Shown:
 class Peek(View):
     """`items` are the stream's own, and `shown` what is displayed of them."""
 
-    def __init__(self, items: list[Any], shown: list[Shown]) -> None:
-        self.items, self.shown = items, shown
+    def __init__(self, items: list[Any], shown: list[Shown], sources: list[str]) -> None:
+        self.items, self.shown, self._sources = items, shown, sources
 
     def __str__(self) -> str:
         blocks = []
@@ -101,7 +101,7 @@ class Peek(View):
         return "\n".join(blocks) or "no items"
 
     def html(self) -> str:
-        sources, cards = sorted({str(item.source) for item in self.shown}), []
+        sources, cards = [*self._sources, *(str(item.source) for item in self.shown)], []
         for number, item in enumerate(self.shown):
             body, document = "", 0
             for span in item.spans:
@@ -114,9 +114,7 @@ class Peek(View):
                 body, document = f'{body}<span style="{style}">{escape(span.text)}</span>', span.document
             body += "\n".join(f"<b>{escape(name)}</b>  {escape(value)}" for name, value in item.fields.items())
             source = badge(item.source, sources.index(str(item.source))) if item.source else ""
-            text_style = (
-                "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;max-height:15em;overflow:auto"
-            )
+            text_style = "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace"
             cards.append(
                 f'<div style="border:{RULE};border-radius:6px;padding:5px 10px;margin:6px 0"><b>{number}</b> {source} '
                 f'<span style="{FAINT}">{escape(item.size)}</span><div style="{text_style}">{body}</div></div>'
@@ -142,4 +140,4 @@ def peek(data: Any, n: int = 5, *, tokenizer: Any = None, characters: int = 600)
     for item in items:
         if isinstance(item, Mapping) and SOURCE in item:
             del item[SOURCE]  # type: ignore[attr-defined]
-    return Peek(items, shown)
+    return Peek(items, shown, [name for stage in pipe.upstream() for name in stage.inputs if name])
