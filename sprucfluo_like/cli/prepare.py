@@ -1,6 +1,5 @@
 """`sprucfluo prepare`, whole or step by step."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,7 +29,9 @@ Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ra
 
 
 def _workers(given: int | None) -> int:
-    return given or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    from ..core.threads import cores
+
+    return given or cores()
 
 
 def _ratios(pairs: list[str]) -> dict[str, float]:

@@ -1,7 +1,9 @@
-"""Facts about the running process: whether it has forked, and who is calling."""
+"""Facts about the running process: its forks, its parent and its callers."""
 
+import multiprocessing
 import os
 import sys
+import threading
 from types import FrameType
 from typing import Any
 
@@ -30,3 +32,14 @@ def called_from(module_prefix: str) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def end_with_parent() -> None:
+    """For a pool's worker, which would otherwise outlive a parent that is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

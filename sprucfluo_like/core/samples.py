@@ -9,7 +9,7 @@ import numpy as np
 IGNORED = -100  # The label that torch's cross-entropy leaves out.
 
 # Fields that a consumer can ask for through `Run.extras`.
-SOURCE = "_source"
+SOURCE = "_sprucfluo_source"
 POSITIONS = "position_ids"
 
 

@@ -1,6 +1,7 @@
 """Work that runs beside the stream, on threads that a run's lanes share."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -32,5 +33,6 @@ def one_ahead(run: Run, job: str, items: Iterator[T]) -> Iterator[T]:
             future = beside(run, job, next, items, None)
             yield item
     finally:
-        if not future.cancel():
+        # The garbage collector may close this on the very thread that it would wait for.
+        if not future.cancel() and not threading.current_thread().name.startswith(f"sprucfluo-{job}"):
             wait([future])  # Its file is about to be closed.

@@ -173,8 +173,8 @@ def describe(data: Any, samples: int = 2000, seconds: float = 5) -> Description:
                 if isinstance(item, Mapping):
                     masked += int(np.sum(np.asarray(item.get("labels", ())) == IGNORED)) if tokens else 0
                     fields.update(str(name) for name in item if name != SOURCE and tokens is None)
-                    drawn[item.get(SOURCE) or ""][0] += 1
-                    drawn[item.get(SOURCE) or ""][1] += tokens or 0
+                    drawn[str(item.get(SOURCE))][0] += 1
+                    drawn[str(item.get(SOURCE))][1] += tokens or 0
                 if time.monotonic() > deadline:
                     wanted = taken
                     break

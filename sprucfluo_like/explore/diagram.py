@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.foreign import Foreign
+from ..core.foreign import Foreign, as_pipe
 from ..core.pipe import Pipe
 from ..core.printing import printable
 from ..core.stage import pipe_method
@@ -91,9 +91,9 @@ class Diagram(View):
 
 
 @pipe_method
-def diagram(pipe: Any) -> Diagram:
+def diagram(data: Any) -> Diagram:
     """The recipe, from its sources down. A notebook shows this for a pipe."""
-    return Diagram(pipe if isinstance(pipe, Pipe) else Foreign(pipe))
+    return Diagram(as_pipe(data))
 
 
 def _bundle(pipe: Pipe, **_: Any) -> dict[str, str]:

@@ -80,7 +80,7 @@ def _shown(item: Any, tokenizer: Any, characters: int) -> Shown:
 
 
 class Peek(View):
-    """`items` are the stream's own, and `shown` what is displayed of them."""
+    """`items` are the stream's, with `position_ids` added to rows, and `shown` what is displayed of them."""
 
     def __init__(self, items: list[Any], shown: list[Shown], sources: list[str]) -> None:
         self.items, self.shown, self._sources = items, shown, sources

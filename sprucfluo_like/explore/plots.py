@@ -52,14 +52,14 @@ class Plot(View):
         return f'<div>{legend}</div><svg width="{right + 6}" height="{bottom + 22}">{"".join(parts)}</svg>'
 
 
-def plot(what: Any, steps: int | None = None) -> Plot:
+def plot(data: Any, steps: int | None = None) -> Plot:
     """Draws a schedule, `{name: schedule}`, or each source's part of a mix, from step 1 to `steps`."""
     mix = (
-        next((stage for stage in what.upstream() if isinstance(stage, Mix)), None)
-        if hasattr(what, "upstream")
+        next((stage for stage in data.upstream() if isinstance(stage, Mix)), None)
+        if hasattr(data, "upstream")
         else None
     )
-    curves: Any = mix.schedules if mix else what if isinstance(what, Mapping) else {repr(what): what}
+    curves: Any = mix.schedules if mix else data if isinstance(data, Mapping) else {repr(data): data}
     if not (mix or curves) or not all(map(callable, curves.values())):
         raise TypeError("plot takes a function of the step, a dict of them, or a pipe with a mix")
     last = max(map(_last_change, curves.values()), default=1000)

@@ -42,8 +42,8 @@ def new_run(pipe: Pipe) -> Run:
     return run
 
 
-def look(pipe: Pipe, run: Run, lane: int = 0, lanes: int = 1) -> "closing[PipeIterator]":
-    return closing(PipeIterator(pipe, Context(lane, lanes, run=run)))
+def look(pipe: Pipe, run: Run) -> "closing[PipeIterator]":
+    return closing(PipeIterator(pipe, Context(run=run)))
 
 
 @dataclass(eq=False)

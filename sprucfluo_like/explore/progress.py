@@ -45,7 +45,7 @@ def progress(data: Any, **tqdm_options: Any) -> Iterator[Any]:
     with tqdm(**{"total": length, "unit": " batches" if is_loader else " items", **tqdm_options}) as bar:
         for item in source:
             tokens += sum(token_count(sample) or 0 for sample in (source.info.samples if is_loader else [item]))
-            if (now := time.monotonic()) - shown >= bar.mininterval:
+            if not bar.disable and (now := time.monotonic()) - shown >= bar.mininterval:
                 shown, notes = now, [f"{tqdm.format_sizeof(tokens / max(now - started, 1e-9))} tokens/s"] * bool(tokens)
                 if by_bytes and (done := _fraction_read(source.run)) is not None:
                     first = first or (now, done)

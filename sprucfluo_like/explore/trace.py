@@ -132,7 +132,8 @@ def trace(
         global_batch_size, lanes, drop_last = saved.plan.step_size, saved.plan.lanes, saved.drop_last
     elif isinstance(data, Loader):
         global_batch_size, lanes = global_batch_size or data.global_batch_size, lanes or data.lanes
-    elif global_batch_size is None:
+        drop_last = data.drop_last
+    elif global_batch_size is None or lanes is None:
         raise ValueError("give a state, or the run's global_batch_size and lanes")
     boxes: dict[tuple[Node | None, int], list[_Input]] = defaultdict(list)
     origins: list[_Input] = []

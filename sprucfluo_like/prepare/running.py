@@ -3,7 +3,6 @@
 import functools
 import multiprocessing
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -13,6 +12,7 @@ from typing import Any
 
 from ..core.context import Run
 from ..core.errors import check_int
+from ..core.process import end_with_parent
 from .job import Job, load_job
 from .listing import list_job
 from .sampling import plan_domain
@@ -92,14 +92,8 @@ def _locally(workers: int, job: Job, step: Step, tasks: list[int]) -> Iterator[N
 
 
 def _start_worker() -> None:
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers fill the cores already.
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
 
 
 def _on_ray(job: Job, step: Step, tasks: list[int]) -> Iterator[None]:

@@ -65,8 +65,8 @@ class _CycleCursor(StageCursor):
             total.update(self._counts)
             total["epochs"] += 1
             self._counts, self._epoch = dict(total), self._epoch + 1
+            self._source.close()
             if self._epoch != pipe.count:
-                self._source.close()
                 self._source = pipe.source.open(self._context.in_epoch(self._epoch))
             ended += 1  # The first of them need not have been empty.
             if pipe.count is None and ended % (self._context.lanes + 1) == 0 and self._all_shares_empty():

@@ -1,20 +1,18 @@
 """`map` on threads or processes, in order."""
 
 import multiprocessing
-import os
 import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from multiprocessing.connection import wait
 from typing import Any
 
 from ..core.context import Run
 from ..core.cursor import Cursor, StageCursor, State, call
 from ..core.iterator import ambient_opener, open_whole
+from ..core.process import end_with_parent
 
 _TASK_SECONDS, _MOST_ITEMS = 0.02, 256  # A task is sized to be worth its trip to a worker.
 _function: Callable[[Any], Any] = bool  # In a worker process, the one to apply.
@@ -26,12 +24,7 @@ def _start_process(fn: Callable[[Any], Any]) -> None:
     global _function
     _function = fn
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-
-    def follow_parent() -> None:
-        wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
+    end_with_parent()
 
 
 def _apply(fn: Callable[[Any], Any] | None, items: list[Any]) -> Outcome:
@@ -75,6 +68,9 @@ class Workers:
         pool, self._pool = self._pool, None
         for process in list((getattr(pool, "_processes", None) or {}).values()):
             process.kill()  # Their results are no longer wanted, and may be long in coming.
+            process.join()
+        if results := getattr(pool, "_result_queue", None):
+            results._writer.close()  # Or the pool would wait for the rest of a result that a kill cut off.
         if pool is not None:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -130,6 +126,5 @@ class ParallelMapCursor(StageCursor):
         return {"source": self._starts[0] if self._starts else self._source.state()}
 
     def close(self) -> None:
-        while self._tasks:
-            self._tasks.pop().cancel()
+        self._tasks.clear()  # The run's end cancels them.
         super().close()

@@ -92,7 +92,7 @@ class Loader:
         if pin_memory and not torch.cuda.is_available():
             logger.warning("pin_memory has no effect without a CUDA device")
         self._prefetch, self._pin = prefetch, pin_memory and torch.cuda.is_available()
-        self._drop_last, self._sync = bool(drop_last), sync and ranks.connected
+        self.drop_last, self._sync = bool(drop_last), sync and ranks.connected
         collator = Collator(shift_labels=shift_labels, position_ids=position_ids, cu_seqlens=cu_seqlens)
         if collate_fn is not None:
             check_callable("collate_fn", collate_fn)
@@ -188,7 +188,7 @@ class Loader:
         whole = self._sync or self._plan.world_size == 1
         expected = range(self._plan.step_size) if whole else self._plan.slots
         is_short = samples < len(expected) - sum(slot in expected for slot in self._position.handed_out)
-        if (self._drop_last and is_short) or not (samples or alive):
+        if (self.drop_last and is_short) or not (samples or alive):
             if alive:
                 logger.warning(
                     "drop_last ends epoch %d at step %d; lanes that had more are left unread", self.epoch, self.step
@@ -249,7 +249,7 @@ class Loader:
         self._changes = changes
         if self._stream is not None:
             self._stream.run.weight_changes = live.by_position(changes, self._position.timeline)
-        shape = [self.global_batch_size, self.lanes, self.batches_per_step, self.epoch, self._drop_last]
+        shape = [self.global_batch_size, self.lanes, self.batches_per_step, self.epoch, self.drop_last]
         shape += [step for step, _ in changes if step > self.step]
         weights = live.latest_weights(self.pipe, changes)
         self._agreement = int(json_digest([digest(self._recipe or b""), weights, shape])[:10], 16)
@@ -280,7 +280,7 @@ class Loader:
         if self._recipe is None:
             self._running_stream()
         assert self._recipe is not None
-        return checkpoint.dump_part(self._recipe, self._plan, self._drop_last, self._position, self._changes)
+        return checkpoint.dump_part(self._recipe, self._plan, self.drop_last, self._position, self._changes)
 
     def state_dict(self) -> State:
         """This rank's position after the batches handed out, as plain JSON data.
@@ -308,8 +308,8 @@ class Loader:
         old, plan = saved.plan, replace(self._plan, lanes=saved.plan.lanes)
         if self._lanes_given and self.lanes != old.lanes:
             raise StateError(f"lanes was {old.lanes} and is {self.lanes}; a stream keeps its lanes")
-        if saved.drop_last != self._drop_last:
-            raise StateError(f"drop_last was {saved.drop_last} and is {self._drop_last}")
+        if saved.drop_last != self.drop_last:
+            raise StateError(f"drop_last was {saved.drop_last} and is {self.drop_last}")
         if not self._size_given and plan.batch_size == old.batch_size:
             plan = replace(plan, step_size=old.step_size)
         if strict and plan.step_size != old.step_size:

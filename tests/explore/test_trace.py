@@ -54,7 +54,7 @@ def test_packed_conversations(tmp_path):
     _, batch = islice(loader, 2)
     for row, places in zip(batch, sf.trace(loader, 1).samples.values(), strict=True):
         assert [place.rpartition(" ")[2] for place in places] == re.findall(
-            r"#(\d+)#", tokenizer.decode(row["input_ids"])
+            r"#(\d+)#", tokenizer.decode(row["input_ids"]).replace(" ", "")
         )
     with pytest.raises(ValueError, match="past the start of step 1"):
         sf.trace(packs, 1, loader.state_dict())

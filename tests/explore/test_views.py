@@ -52,7 +52,7 @@ def test_users_text_stays_text(tmp_path, gpt2):
         mixed.describe(),
         mixed.diagram(),
         mixed.profile(),
-        sf.trace(mixed, 0, global_batch_size=1),
+        sf.trace(mixed, 0, global_batch_size=1, lanes=1),
     ]:
         assert "&lt;script&gt;" in view._repr_html_() and "<script" not in view._repr_html_()
         assert "<script>" in str(view) and not set("\x1b\u202e") & set(str(view) + view._repr_html_())
@@ -122,7 +122,7 @@ def test_progress(tmp_path, capsys):
         assert len(list(sf.progress(data, mininterval=0))) == count
         shown = capsys.readouterr().err
         assert "tokens/s" in shown and "% read" in shown and " left" in shown
-    list(sf.progress(sf.from_iterable(range(5))))
+    assert list(sf.progress(sf.from_iterable(range(5)), disable=True)) == list(sf.progress(sf.from_iterable(range(5))))
     assert "5/5" in capsys.readouterr().err
 
 
