@@ -4,8 +4,8 @@ import importlib.metadata
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ BACKENDS = ("auto", "gigatoken", "huggingface")
 
 # Its ids enter fingerprints, so this text never changes.
 _FINGERPRINT_TEXT = " Hello, World!  It's 12345\n\tnaïve cafe\u0301 ﬁ 中文 don't.\n\n"
+
+Later = Callable[[], Iterable[np.ndarray]]
+Submit = Callable[..., Callable[[], Any]]  # Takes a function and its arguments, like `partial`.
 
 
 class Backend(NamedTuple):
@@ -69,6 +72,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
         """Each text's ids, with the tokenizer's special tokens if `special`, followed by `end`."""
+
+    def start(self, texts: list[str], special: bool, end: list[int], submit: Submit) -> Later:
+        """`encode`, for later. An encoder may `submit` the part that needs no GIL to another thread."""
+        return partial(self.encode, texts, special, end)
 
     def adds_at_end(self, token: int) -> bool:
         """Whether the tokenizer's own special tokens close a document with this one."""
@@ -191,18 +198,24 @@ class _FastEncoder(_SnapshotEncoder):
         return self._byte_level and guard.has_disputed_character(utf8)
 
     def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
+        return self.start(texts, special, end, partial)()
+
+    def start(self, texts: list[str], special: bool, end: list[int], submit: Submit) -> Later:
         disputed = [index for index, text in enumerate(texts) if not text.isascii() and self._disputed(text)]
         slow = {}
         if disputed:
             slow = dict(zip(disputed, super().encode([texts[i] for i in disputed], special, end), strict=True))
             texts = ["" if index in slow else text for index, text in enumerate(texts)]
-        ids, bounds = self._engine.encode(texts)
+        encoded = submit(self._engine.encode, texts)
         before = np.array(self.prefix if special else [], np.uint32)
         after = np.array((self.suffix if special else []) + end, np.uint32)
-        return (
-            slow[index] if index in slow else np.concatenate((before, ids[start:stop], after))
-            for index, (start, stop) in enumerate(pairwise(bounds))
-        )
+
+        def documents() -> Iterable[np.ndarray]:
+            ids, bounds = encoded()
+            for index, (first, stop) in enumerate(pairwise(bounds)):
+                yield slow[index] if index in slow else np.concatenate((before, ids[first:stop], after))
+
+        return documents
 
     def disagreement(self, tokenizer: Any) -> str | None:
         """The first probe on which this encoder differs from the tokenizer."""

@@ -16,7 +16,7 @@ from ..core.samples import sample_maker
 from ..core.stage import Stage
 from ..core.state import digest
 from ..core.threads import beside, cores
-from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
+from .encoders import BACKENDS, Encoder, Submit, check_tokenizer, make_encoder
 
 # A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
 # the processor's cache, so they grow from a quick first one to a part of what the run may hold.
@@ -153,8 +153,11 @@ class _Batches(StageCursor):
             failure = error
         if not texts:
             return _Batch(start, None, failure)
-        encode = partial(encoder.encode, texts, pipe.special, pipe.ending(encoder))
-        return _Batch(start, beside(self._run, "tokenize", encode).result if ahead else encode, failure)
+        submit: Submit = self._beside if ahead else partial
+        return _Batch(start, encoder.start(texts, pipe.special, pipe.ending(encoder), submit), failure)
+
+    def _beside(self, *call: Any) -> Callable[[], Any]:
+        return beside(self._run, "tokenize", *call).result
 
     def state(self) -> State:
         return self._next.start if self._next else self._source.state()
