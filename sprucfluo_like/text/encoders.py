@@ -129,7 +129,7 @@ class _HuggingFaceEncoder(Encoder):
         self._tokenizer = tokenizer
         self.backend = Backend("huggingface", reason)
         self.eos_id = tokenizer.eos_token_id
-        self.fingerprint = _fingerprint(tokenizer)
+        self._original = weakref.ref(tokenizer)
         bare, full = (_call(tokenizer, ["a"], special)[0] for special in (False, True))
         start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
         self.prefix, self.suffix = full[:start], full[start + len(bare) :]
@@ -140,6 +140,10 @@ class _HuggingFaceEncoder(Encoder):
     def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
         rows = self._ids([_without_surrogates(text) for text in texts], special)
         return [np.array(row + end, np.uint32) for row in rows]
+
+    @cached_property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return _fingerprint(self._original())
 
     def adds_at_end(self, token: int) -> bool:
         return self.suffix[-1:] == [token]

@@ -121,7 +121,7 @@ def test_credentials_stay_out_of_states_reprs_and_messages(tmp_path, server):
     with pytest.raises(sf.DataError, match=r"b\.jsonl") as caught:
         list(sf.load_corpus(f"{url}/b.jsonl?signature=hunter2", extra_fsspec_args=options))
     assert "hunter2" not in str(caught.value)
-    for tricky in ("http://h/a?name=it's a&sig=hunter2", "http://me:hun/hunter2@h/a", "zip://x::s3://me:hunter2@b/a"):
+    for tricky in ("http://h/a?name=it's a&sig=hunter2", "http://me:hun/hunter2@h/a", "zip://x::ftp://me:hunter2@b/a"):
         assert "hunter2" not in repr(sf.load_corpus(tricky))
     assert caught.value.__cause__ is caught.value.__context__ is None
 
