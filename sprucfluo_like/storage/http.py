@@ -157,8 +157,10 @@ class HttpReader(Reader):
     async def _get(self, start: int, stop: int) -> Any:
         response = await self._store.request("GET", self._url, f"{start}-{stop - 1}")
         size, version = _total_size(response), _version(response) if response.status != 416 else None
-        known = (size if self.size is None else self.size, self.version or version)
-        self.size, self.version = self._store.first_seen.setdefault(self._url, known)
+        # A reply to a range past the end may come first, and tells no version.
+        first_size, first_version = self._store.first_seen.get(self._url, (self.size, self.version))
+        self.size, self.version = size if first_size is None else first_size, first_version or version
+        self._store.first_seen[self._url] = self.size, self.version
         shrunk = response.status == 416 and start < (self.size or 0)
         replaced = self.network.check_versions and version not in (None, self.version)
         if size not in (None, self.size) or shrunk or replaced:

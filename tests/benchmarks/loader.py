@@ -109,7 +109,10 @@ def run(files, scratch):
     report("work on 56 ranks / on 64", ranks["rank 1 of 56"]["seconds"] / ranks["rank 1 of 64"]["seconds"], at_most=2.2)
     early, late = (figures["seconds"] for figures in resumes.values())
     report("late resume / early resume", late / early, at_most=1.2)
+    many_files(scratch)
 
+
+def many_files(scratch):
     folder = scratch / "many"
     paths = [write(folder / f"{n:04d}.jsonl.zst", noise(random.Random(n), 20 + n % 40)) for n in range(10_000)]
     total = sum(Path(path).stat().st_size for path in paths)

@@ -141,3 +141,9 @@ def test_faults_resumes_and_kills_change_nothing(seed, corpus, tmp_path, server,
         iterator.close()
     assert seen == expected == ids(pipe.iterate(seed % 2, 2))
     assert kills > 1
+
+
+def test_a_range_past_the_end_may_be_answered_first(tmp_path, server):
+    write(tmp_path / "a.jsonl.zst", ["a"])
+    server.fault = lambda method, path: time.sleep(0.2 * server.requests[-1][2].startswith("bytes=0-"))
+    assert list(sf.load_corpus([f"{server.url}/a.jsonl.zst"] * 3, balance="count")) == ["a"] * 3
