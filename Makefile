@@ -40,8 +40,8 @@ $(VENV)/.run: pyproject.toml $(VENV)/.torch
 	$(PIP) "$(TORCH)" -e .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(PIP) "$(TORCH)" -e ".[dev]"
+$(VENV)/.dev: pyproject.toml tests/constraints.txt $(VENV)/.torch
+	$(PIP) -c tests/constraints.txt "$(TORCH)" -e ".[dev]"
 	touch $@ $(VENV)/.run
 
 # The tools that tests compare with. They stay out of the environment, and run in subprocesses.
