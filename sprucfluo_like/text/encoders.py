@@ -6,7 +6,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from ..core.errors import DataError, check_callable, check_choice
 from ..core.state import digest, function_name
 from . import guard
-from .fast import FastEngine
+from .fast import FastEngine, JoiningEngine
 
 BACKENDS = ("auto", "gigatoken", "huggingface")
 
@@ -188,36 +187,36 @@ class _SnapshotEncoder(_HuggingFaceEncoder):
 
 
 class _FastEncoder(_SnapshotEncoder):
-    def __init__(self, tokenizer: Any, config: str, engine: FastEngine) -> None:
+    def __init__(self, tokenizer: Any, config: str) -> None:
         super().__init__(tokenizer, config, "")
         self.backend = Backend("gigatoken", "its settings are ones for which gigatoken gives the same ids")
-        self._engine = engine
-        self._byte_level = guard.is_byte_level(tokenizer.backend_tokenizer)
+        self._byte_level = guard.is_byte_level(core := tokenizer.backend_tokenizer)
+        self._engine = JoiningEngine(config, core) if self._byte_level else FastEngine(config)
 
-    def _disputed(self, text: str) -> bool:
+    def _undisputed(self, text: str) -> bytes | None:
         try:
             utf8 = text.encode()
         except UnicodeEncodeError:
-            return True
-        return self._byte_level and guard.has_disputed_character(utf8)
+            return None
+        return None if self._byte_level and guard.has_disputed_character(utf8) else utf8
 
     def encode(self, texts: list[str], special: bool, end: list[int]) -> Iterable[np.ndarray]:
         return self.start(texts, special, end, partial)()
 
     def start(self, texts: list[str], special: bool, end: list[int], submit: Submit) -> Later:
-        disputed = [index for index, text in enumerate(texts) if not text.isascii() and self._disputed(text)]
-        slow = {}
-        if disputed:
-            slow = dict(zip(disputed, super().encode([texts[i] for i in disputed], special, end), strict=True))
-            texts = ["" if index in slow else text for index, text in enumerate(texts)]
-        encoded = submit(self._engine.encode, texts)
-        before = np.array(self.prefix if special else [], np.uint32)
-        after = np.array((self.suffix if special else []) + end, np.uint32)
+        utf8 = [text.encode() if text.isascii() else self._undisputed(text) for text in texts]
+        before, after = (self.prefix, self.suffix + end) if special else ([], end)
+        fast = submit(self._engine.encode, [text for text in utf8 if text is not None], before, after)
+        disputed = [index for index, text in enumerate(utf8) if text is None]
+        if not disputed:
+            return fast
+        slow = super().encode([texts[index] for index in disputed], special, end)
 
-        def documents() -> Iterable[np.ndarray]:
-            ids, bounds = encoded()
-            for index, (first, stop) in enumerate(pairwise(bounds)):
-                yield slow[index] if index in slow else np.concatenate((before, ids[first:stop], after))
+        def documents() -> list[np.ndarray]:
+            merged = fast()
+            for index, ids in zip(disputed, slow, strict=True):
+                merged.insert(index, ids)
+            return merged
 
         return documents
 
@@ -274,7 +273,7 @@ def _fastest(tokenizer: Any, config: str) -> Encoder:
     reason = _objection(tokenizer)
     if reason is None:
         try:
-            encoder = _FastEncoder(tokenizer, config, FastEngine(config))
+            encoder = _FastEncoder(tokenizer, config)
         except (RuntimeError, ValueError, ImportError) as error:
             reason = f"gigatoken refuses it: {error}"
         else:

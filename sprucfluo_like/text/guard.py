@@ -20,6 +20,8 @@ _DISPUTED = re.compile(
     "\u20c1\u2b96\ua7ce-\ua7f1\ua82c\ufbc3-\ufbd2\ufd90\ufd91\ufdc8-\ufdce\U00010000-\U0001cfff"
     "\U0001e000-\U0001efff\U0001f6d8\U0001f777-\U0001f8d8\U0001fa54-\U0010ffff]"
 )
+# Marks the places of special tokens in a batch. Being disputed, it is in no text that gigatoken gets.
+SEPARATOR = "\U0010ffff"
 _ASCII = bytes(range(128))
 _SPACE_TO_BLOCK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PREPEND_BLOCK = {"type": "Prepend", "prepend": "▁"}
@@ -94,6 +96,8 @@ def _byte_level_objections(normalizers: list[Config], splitters: list[Config], a
         yield "its normalizer is not NFC"
     if not splitters or splitters[-1]["type"] != "ByteLevel":
         yield "its pre-tokenizer doesn't end in ByteLevel"
+    if any(SEPARATOR in token.content for token in added):
+        yield "an added token holds U+10FFFF"
     *splits, last = splitters
     if last["use_regex"] == bool(splits) or (splits and last["add_prefix_space"]):
         yield "its ByteLevel step needs either a regex of its own, or Splits and no prefix space"

@@ -1,12 +1,13 @@
 """Each known way in which gigatoken differs from Hugging Face, and those in which it doesn't."""
 
 import copy
+import json
 import random
 import sys
 import unicodedata
 
 import pytest
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, CodeLlamaTokenizer, PreTrainedTokenizerFast
 
 import sprucfluo_like as sf
@@ -82,6 +83,7 @@ SLOW = {
     "mixed normalized": {"added": [raw("ab", normalized=True), raw("bc")]},
     "normalized under NFC": {"normalizer": NFC, "added": [raw("<x>", normalized=True)]},
     "NFC makes a token": {"normalizer": NFC, "added": [raw("ü")]},
+    "holds the separator": {"added": [raw("a" + guard.SEPARATOR)]},
     "prefix makes a token": {"pre_tokenizer": byte_level_step(prefix=True), "added": [raw(" the")]},
     "dropout": {"model": {"dropout": 1.0}},
     "word suffix": {"model": {"end_of_word_suffix": "</w>"}},
@@ -120,6 +122,25 @@ def test_the_guard_chooses_and_the_ids_are_the_same(name):
     backend = sf.tokenizer_backend(tokenizer)
     assert backend.name == ("gigatoken" if name in FAST else "huggingface"), backend.reason
     assert "other ids" not in backend.reason  # A rule catches each, and not just the probe.
+    assert_same_ids(tokenizer)
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_document_is_not_affected_by_its_neighbours(name):
+    tokenizer, rng = make(**FAST[name]), random.Random(name)
+    edges = ["", " ", "  ", "\n", "\t", "<x>", "<", "x>", "<s>", "</", "s>", "'", "s", "the", "12", "u", "\u0308", "."]
+    edges.append(guard.SEPARATOR)
+    texts = ["".join(rng.choices(edges, k=rng.randrange(5))) for _ in range(3000)]
+    assert_same_ids(tokenizer, texts)
+    assert_same_ids(tokenizer, [guard.SEPARATOR])
+
+
+def test_the_separator_gets_an_id_that_no_token_has():
+    config = json.loads(make().backend_tokenizer.to_str())
+    vocabulary, config["added_tokens"] = config["model"]["vocab"], []
+    vocabulary["a"] = len(vocabulary)  # Leaves a hole, and takes the next number.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(config)))
+    assert sf.tokenizer_backend(tokenizer).name == "gigatoken"
     assert_same_ids(tokenizer)
 
 
@@ -188,7 +209,7 @@ def test_the_disputed_characters_really_differ():
     tokenizer, texts = make(**PYTHIA), ["\u088f's", "\u036e\u1ac3", "\U00011935\U00011930"]
     engine = fast.FastEngine(tokenizer.backend_tokenizer.to_str())
     for text in texts:
-        assert engine.encode([text])[0].tolist() != tokenizer(text)["input_ids"]
+        assert engine.encode([text.encode()], [], [])[0].tolist() != tokenizer(text)["input_ids"]
 
 
 def test_the_cache_is_dropped_past_its_budget(monkeypatch):
@@ -197,8 +218,8 @@ def test_the_cache_is_dropped_past_its_budget(monkeypatch):
     engine = make_encoder(tokenizer, "gigatoken")._engine
     first, letters = engine._tokenizer, bytes(97 + n % 26 for n in range(256))
     for _ in range(100):
-        words = rng.randbytes(800_000).translate(letters).decode()
-        engine.encode([" ".join(words[start : start + 8] for start in range(0, len(words), 8))])
+        words = rng.randbytes(800_000).translate(letters)
+        engine.encode([b" ".join(words[start : start + 8] for start in range(0, len(words), 8))], [], [])
         if engine._tokenizer is not first:
             break
     assert engine._tokenizer is not first
