@@ -2,6 +2,8 @@
 
 import json
 import threading
+from collections.abc import Callable
+from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
@@ -15,6 +17,8 @@ from . import guard
 CACHE_BYTES = 256 * 2**20
 
 _SEPARATOR = guard.SEPARATOR.encode()
+
+Job = Callable[[], list[np.ndarray]]
 
 
 class FastEngine:
@@ -40,11 +44,14 @@ class FastEngine:
     def _resident(self) -> int:
         return self._process.memory_info().rss
 
-    def encode(self, texts: list[bytes], before: list[int], after: list[int]) -> list[np.ndarray]:
-        """Each text's ids between `before` and `after`. They may be views of one array."""
+    def job(self, texts: list[bytes], before: list[int], after: list[int]) -> Job:
+        """A call, for any thread, that gives each text's ids between `before` and `after`, perhaps as views."""
+        return partial(self._within_budget, partial(self._encode_each, texts, before, after))
+
+    def _within_budget(self, encode: Job) -> list[np.ndarray]:
         with self._lock:
             old = self._resident()
-            documents = self._encode(texts, before, after)
+            documents = encode()
             new = self._resident()
             # Either figure alone overstates: the first includes results, the second other threads' work.
             self._grown += max(new - old, 0)
@@ -52,7 +59,7 @@ class FastEngine:
                 self._build()
         return documents
 
-    def _encode(self, texts: list[bytes], before: list[int], after: list[int]) -> list[np.ndarray]:
+    def _encode_each(self, texts: list[bytes], before: list[int], after: list[int]) -> list[np.ndarray]:
         layout = self._tokenizer.encode_batch(texts, parallel=False).layout
         ids, head, tail = np.asarray(layout.content.data), np.array(before, np.uint32), np.array(after, np.uint32)
         return [np.concatenate((head, ids[start:stop], tail)) for start, stop in pairwise(layout.offsets.data.tolist())]
@@ -73,16 +80,20 @@ class JoiningEngine(FastEngine):
         head, key, rest = config.partition('"added_tokens":[')
         super().__init__("".join((head, key, token, "" if rest.startswith("]") else ",", rest)))
 
-    def _encode(self, texts: list[bytes], before: list[int], after: list[int]) -> list[np.ndarray]:
-        from gigatoken import BytesSource
-
+    def job(self, texts: list[bytes], before: list[int], after: list[int]) -> Job:
         if not texts:
-            return []
+            return list
+        # Joined here, where the texts are still in the processor's cache.
         head, tail = _SEPARATOR * len(before), _SEPARATOR * (len(after) or 1)
         parts = [tail + head] * (2 * len(texts) + 1)
         parts[0], parts[1::2], parts[-1] = head, texts, tail
-        (ids,), _ = self._tokenizer.encode_batch_padded(BytesSource(b"".join(parts)), 0, parallel=False)
-        marks = np.flatnonzero(ids == self._mark).reshape(len(texts), len(before) + (len(after) or 1))
+        return partial(self._within_budget, partial(self._encode_joined, b"".join(parts), len(texts), before, after))
+
+    def _encode_joined(self, text: bytes, documents: int, before: list[int], after: list[int]) -> list[np.ndarray]:
+        from gigatoken import BytesSource
+
+        (ids,), _ = self._tokenizer.encode_batch_padded(BytesSource(text), 0, parallel=False)
+        marks = np.flatnonzero(ids == self._mark).reshape(documents, len(before) + (len(after) or 1))
         ids[marks[:, : len(before) + len(after)]] = before + after
         unused = 0 if after else 1
         return [ids[start : stop - unused] for start, stop in pairwise([0, *(marks[:, -1] + 1).tolist()])]

@@ -1,6 +1,7 @@
 """Documents to token ids."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +18,16 @@ from ..core.stage import Stage
 from ..core.state import digest
 from ..core.threads import beside, cores
 from .encoders import BACKENDS, Encoder, Submit, check_tokenizer, make_encoder
+from .fast import Job
 
 # A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
-# the processor's cache, so they grow from a quick first one to a part of what the run may hold.
-_FIRST_BATCH, _LARGEST_BATCH, _ALL_BATCHES = 2**17, 2**22, 2**27
+# the processor's cache, so they grow from a quick first one to a part of what the run may hold. Past the
+# largest, the allocator maps fresh pages for each batch.
+_FIRST_BATCH, _LARGEST_BATCH, _ALL_BATCHES = 2**17, 2**21, 2**27
 # Over a stage that reads the clock, how much is pulled at once decides the stream.
 _CLOCKED_BATCH = 2**19
+# Batches in the queue. Reading and tokenizing each have slow spells, which the other works through.
+_AHEAD = 4
 
 
 def tokenize(
@@ -107,15 +112,19 @@ class _Batch(NamedTuple):
     documents: Callable[[], Iterable[np.ndarray]] | None  # None at the end.
     failure: Exception | None  # What came before it goes out first, as with a batch of one.
 
+    @property
+    def is_last(self) -> bool:
+        return self.documents is None or self.failure is not None
+
 
 class _Batches(StageCursor):
-    """Tokenized batches. With a core to spare, the next is tokenized while this one is in use."""
+    """Tokenized batches. With a core to spare, the next few are tokenized while this one is in use."""
 
     def __init__(self, source: Cursor, pipe: Tokenize, run: Run) -> None:
         super().__init__(source)
         self._pipe, self._run, self._clocked = pipe, run, pipe.clocked
         self._characters, self._may_run_ahead = _FIRST_BATCH, not pipe.clocked and cores() > 1
-        self._next: _Batch | None = None
+        self._queue: deque[_Batch] = deque()
         self._peers: set[int] = run.shared("open tokenizers", set)
         self._peers.add(id(self))
         self.size = pipe.batch_size
@@ -124,13 +133,16 @@ class _Batches(StageCursor):
         skip(self._source, documents)
 
     def __next__(self) -> _Batch:
-        encoder = self._pipe.encoder(self._run)
+        encoder, queue = self._pipe.encoder(self._run), self._queue
         ahead = self._may_run_ahead and encoder.backend.name == "gigatoken"
-        batch, self._next = self._next or self._read(encoder, ahead), None
+        # Many lanes keep the thread busy between them.
+        wanted = 1 + (max(_AHEAD // len(self._peers), 1) if ahead else 0)
+        for _ in range(min(wanted - len(queue), 2)):  # It fills by and by, so that the first batch comes soon.
+            if not queue or not queue[-1].is_last:
+                queue.append(self._read(encoder, ahead))
+        batch = queue.popleft()
         if batch.documents is None:
             raise batch.failure or StopIteration
-        if ahead and not batch.failure:
-            self._next = self._read(encoder, ahead)
         return batch
 
     def _read(self, encoder: Encoder, ahead: bool) -> _Batch:
@@ -156,11 +168,11 @@ class _Batches(StageCursor):
         submit: Submit = self._beside if ahead else partial
         return _Batch(start, encoder.start(texts, pipe.special, pipe.ending(encoder), submit), failure)
 
-    def _beside(self, *call: Any) -> Callable[[], Any]:
-        return beside(self._run, "tokenize", *call).result
+    def _beside(self, job: Job) -> Job:
+        return beside(self._run, "tokenize", job).result
 
     def state(self) -> State:
-        return self._next.start if self._next else self._source.state()
+        return self._queue[0].start if self._queue else self._source.state()
 
     def close(self) -> None:
         self._peers.discard(id(self))

@@ -44,9 +44,9 @@ def run(files, scratch):
         "Mosaic, defaults": (peers.mosaic, mds, 0, 8),
         "Zephon with gigatoken": (peers.zephon, text, True, "inline", 1),
         "Zephon": (peers.zephon, sample, False, "threads", 2),
-        "datasets": (peers.datasets_in_processes, sorted(map(str, sample.glob("*.zst")))),
     }
-    results = race(fast, min(ROUNDS, 3), cores=2) | race(prepared, min(ROUNDS, 2), cores=2) | race(slow, 1, cores=2)
+    datasets = {"datasets": (peers.datasets_in_processes, sorted(map(str, sample.glob("*.zst"))))}
+    results = race(fast | datasets, cores=2) | race(prepared, min(ROUNDS, 2), cores=2) | race(slow, 1, cores=2)
     same("tokens", *(results[name]["total"] for name in (*fast, *prepared, "Mosaic, defaults")))
 
     def against(*names):
