@@ -22,14 +22,17 @@ def token_count(item: Any) -> int | None:
 
 @functools.cache
 def sample_maker() -> Callable[[dict[str, np.ndarray]], Any]:
-    """A function that wraps a dict as a BatchEncoding, in a fifth of its constructor's time."""
+    """A function that wraps a dict as a BatchEncoding, in a tenth of its constructor's time."""
     from transformers import BatchEncoding
 
-    attributes = vars(BatchEncoding())
+    if vars(BatchEncoding()) != {"data": {}, "_encodings": None, "_n_sequences": None}:
+        return BatchEncoding
+    new = object.__new__
 
     def make(data: dict[str, np.ndarray]) -> Any:
-        sample = object.__new__(BatchEncoding)
-        sample.__dict__ = {**attributes, "data": data}
+        sample = new(BatchEncoding)
+        sample.data = data
+        sample._encodings = sample._n_sequences = None
         return sample
 
     return make

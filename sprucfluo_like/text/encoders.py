@@ -13,7 +13,7 @@ import numpy as np
 from ..core.errors import DataError, check_callable, check_choice
 from ..core.state import digest, function_name
 from . import guard
-from .fast import FastEngine, Job, JoiningEngine
+from .fast import FastEngine, JoiningEngine, Submit
 
 BACKENDS = ("auto", "gigatoken", "huggingface")
 
@@ -21,7 +21,6 @@ BACKENDS = ("auto", "gigatoken", "huggingface")
 _FINGERPRINT_TEXT = " Hello, World!  It's 12345\n\tnaïve cafe\u0301 ﬁ 中文 don't.\n\n"
 
 Later = Callable[[], Iterable[np.ndarray]]
-Submit = Callable[[Job], Job]  # Starts a job, or not, and gives a call that returns its result.
 
 
 class Backend(NamedTuple):
@@ -206,7 +205,7 @@ class _FastEncoder(_SnapshotEncoder):
     def start(self, texts: list[str], special: bool, end: list[int], submit: Submit) -> Later:
         utf8 = [text.encode() if text.isascii() else self._undisputed(text) for text in texts]
         before, after = (self.prefix, self.suffix + end) if special else ([], end)
-        fast = submit(self._engine.job([text for text in utf8 if text is not None], before, after))
+        fast = self._engine.start([text for text in utf8 if text is not None], before, after, submit)
         disputed = [index for index, text in enumerate(utf8) if text is None]
         if not disputed:
             return fast

@@ -3,7 +3,6 @@
 import json
 import threading
 from collections.abc import Callable
-from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
@@ -18,7 +17,7 @@ CACHE_BYTES = 256 * 2**20
 
 _SEPARATOR = guard.SEPARATOR.encode()
 
-Job = Callable[[], list[np.ndarray]]
+Submit = Callable[..., Callable[[], Any]]  # Takes a function and its arguments, like `partial`.
 
 
 class FastEngine:
@@ -38,31 +37,53 @@ class FastEngine:
 
         self._tokenizer: Any = None  # Free the old cache first.
         self._tokenizer = gigatoken.Tokenizer.from_json(self._config)
-        self._resident_at_build = self._resident()
+        self._least_resident = self._resident()
         self._grown = 0
 
     def _resident(self) -> int:
         return self._process.memory_info().rss
 
-    def job(self, texts: list[bytes], before: list[int], after: list[int]) -> Job:
-        """A call, for any thread, that gives each text's ids between `before` and `after`, perhaps as views."""
-        return partial(self._within_budget, partial(self._encode_each, texts, before, after))
+    def start(
+        self, texts: list[bytes], before: list[int], after: list[int], submit: Submit
+    ) -> Callable[[], list[np.ndarray]]:
+        """A call that gives each text's ids between `before` and `after`, perhaps as views of one array.
 
-    def _within_budget(self, encode: Job) -> list[np.ndarray]:
+        Only gigatoken's own work is submitted: each time that thread needs the GIL, it waits for it.
+        """
+        if not texts:
+            return list
+        batch, documents = self._batch(texts, before, after), len(texts)
+        resident, encoded = self._resident(), submit(self._encode_in_turn, batch)
+
+        def finish() -> list[np.ndarray]:
+            result = encoded()
+            self._bound_cache(resident)
+            return self._documents(result, documents, before, after)
+
+        return finish
+
+    def _encode_in_turn(self, batch: Any) -> Any:
         with self._lock:
-            old = self._resident()
-            documents = encode()
-            new = self._resident()
-            # Either figure alone overstates: the first includes results, the second other threads' work.
-            self._grown += max(new - old, 0)
-            if min(self._grown, new - self._resident_at_build) > CACHE_BYTES:
-                self._build()
-        return documents
+            return self._encode(batch)
 
-    def _encode_each(self, texts: list[bytes], before: list[int], after: list[int]) -> list[np.ndarray]:
-        layout = self._tokenizer.encode_batch(texts, parallel=False).layout
-        ids, head, tail = np.asarray(layout.content.data), np.array(before, np.uint32), np.array(after, np.uint32)
-        return [np.concatenate((head, ids[start:stop], tail)) for start, stop in pairwise(layout.offsets.data.tolist())]
+    def _bound_cache(self, old: int) -> None:
+        new = self._resident()
+        # Either figure alone overstates: the first includes results, the second the program's other work.
+        self._grown += max(new - old, 0)
+        self._least_resident = min(self._least_resident, old)
+        if min(self._grown, new - self._least_resident) > CACHE_BYTES:
+            with self._lock:
+                self._build()
+
+    def _batch(self, texts: list[bytes], before: list[int], after: list[int]) -> Any:
+        return texts
+
+    def _encode(self, batch: Any) -> Any:
+        return self._tokenizer.encode_batch(batch, parallel=False).layout
+
+    def _documents(self, result: Any, documents: int, before: list[int], after: list[int]) -> list[np.ndarray]:
+        ids, head, tail = np.asarray(result.content.data), np.array(before, np.uint32), np.array(after, np.uint32)
+        return [np.concatenate((head, ids[start:stop], tail)) for start, stop in pairwise(result.offsets.data.tolist())]
 
 
 class JoiningEngine(FastEngine):
@@ -80,20 +101,19 @@ class JoiningEngine(FastEngine):
         head, key, rest = config.partition('"added_tokens":[')
         super().__init__("".join((head, key, token, "" if rest.startswith("]") else ",", rest)))
 
-    def job(self, texts: list[bytes], before: list[int], after: list[int]) -> Job:
-        if not texts:
-            return list
-        # Joined here, where the texts are still in the processor's cache.
+    def _batch(self, texts: list[bytes], before: list[int], after: list[int]) -> Any:
+        from gigatoken import BytesSource
+
         head, tail = _SEPARATOR * len(before), _SEPARATOR * (len(after) or 1)
         parts = [tail + head] * (2 * len(texts) + 1)
         parts[0], parts[1::2], parts[-1] = head, texts, tail
-        return partial(self._within_budget, partial(self._encode_joined, b"".join(parts), len(texts), before, after))
+        return BytesSource(b"".join(parts))
 
-    def _encode_joined(self, text: bytes, documents: int, before: list[int], after: list[int]) -> list[np.ndarray]:
-        from gigatoken import BytesSource
+    def _encode(self, batch: Any) -> Any:
+        return self._tokenizer.encode_batch_padded(batch, 0, parallel=False)[0][0]
 
-        (ids,), _ = self._tokenizer.encode_batch_padded(BytesSource(text), 0, parallel=False)
-        marks = np.flatnonzero(ids == self._mark).reshape(documents, len(before) + (len(after) or 1))
-        ids[marks[:, : len(before) + len(after)]] = before + after
+    def _documents(self, result: Any, documents: int, before: list[int], after: list[int]) -> list[np.ndarray]:
+        marks = np.flatnonzero(result == self._mark).reshape(documents, len(before) + (len(after) or 1))
+        result[marks[:, : len(before) + len(after)]] = before + after
         unused = 0 if after else 1
-        return [ids[start : stop - unused] for start, stop in pairwise([0, *(marks[:, -1] + 1).tolist()])]
+        return [result[start : stop - unused] for start, stop in pairwise([0, *(marks[:, -1] + 1).tolist()])]

@@ -17,7 +17,7 @@ from .encoders import as_ids
 from .tokenize import Tokenize, tokenize
 
 _ROWS_PER_PULL = 16  # Spreads the cost of noting a position. Saved states count on the figure.
-_UINT32 = np.dtype(np.uint32)
+_UINT32, _INT64 = np.dtype(np.uint32), np.dtype(np.int64)
 
 
 def tokenize_and_group_texts(
@@ -144,6 +144,7 @@ class _GroupCursor(StageCursor):
         self._ones = np.ones(pipe.seq_len, np.int64)
         self._tokens, self._at = np.empty(0, np.uint32), 0  # The next row starts at `_at`.
         self._positions = np.empty(0, np.int64) if POSITIONS in context.run.extras else None
+        self._has_extras = self._labelled or self._positions is not None
         self._pulls: deque[_Pull] = deque()  # They end where `_tokens` ends.
         self._overlap = state["overlap"] if state else 0  # Tokens of the next row that the last one held.
         self._dropped = state["counts"]["remainder_tokens"] if state else 0
@@ -154,11 +155,12 @@ class _GroupCursor(StageCursor):
         if self._at + self._seq_len > len(self._tokens) and not self._refill():
             return self._remainder()
         start = self._at
-        ids = self._tokens[start : start + self._seq_len].astype(np.int64)
-        data = {"input_ids": ids, "attention_mask": self._ones.copy()}
-        if self._labelled or self._positions is not None:
+        stop = start + self._seq_len
+        data = {"input_ids": self._tokens[start:stop].astype(_INT64), "attention_mask": self._ones.copy()}
+        if self._has_extras:
             self._add_extras(data)
-        self._at, self._overlap = start + self._stride, self._seq_len - self._stride
+        self._at = start = start + self._stride
+        self._overlap = stop - start
         return self._make(data)
 
     def distance_to_last_row(self, length: int) -> int:

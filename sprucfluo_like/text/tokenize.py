@@ -17,8 +17,8 @@ from ..core.samples import sample_maker
 from ..core.stage import Stage
 from ..core.state import digest
 from ..core.threads import beside, cores
-from .encoders import BACKENDS, Encoder, Submit, check_tokenizer, make_encoder
-from .fast import Job
+from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
+from .fast import Submit
 
 # A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
 # the processor's cache, so they grow from a quick first one to a part of what the run may hold. Past the
@@ -168,8 +168,8 @@ class _Batches(StageCursor):
         submit: Submit = self._beside if ahead else partial
         return _Batch(start, encoder.start(texts, pipe.special, pipe.ending(encoder), submit), failure)
 
-    def _beside(self, job: Job) -> Job:
-        return beside(self._run, "tokenize", job).result
+    def _beside(self, *call: Any) -> Callable[[], Any]:
+        return beside(self._run, "tokenize", *call).result
 
     def state(self) -> State:
         return self._queue[0].start if self._queue else self._source.state()

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import unicodedata
+from functools import partial
 
 import pytest
 from tokenizers import AddedToken, Tokenizer
@@ -209,7 +210,7 @@ def test_the_disputed_characters_really_differ():
     tokenizer, texts = make(**PYTHIA), ["\u088f's", "\u036e\u1ac3", "\U00011935\U00011930"]
     engine = fast.FastEngine(tokenizer.backend_tokenizer.to_str())
     for text in texts:
-        assert engine.job([text.encode()], [], [])()[0].tolist() != tokenizer(text)["input_ids"]
+        assert engine.start([text.encode()], [], [], partial)()[0].tolist() != tokenizer(text)["input_ids"]
 
 
 def test_the_cache_is_dropped_past_its_budget(monkeypatch):
@@ -219,7 +220,7 @@ def test_the_cache_is_dropped_past_its_budget(monkeypatch):
     first, letters = engine._tokenizer, bytes(97 + n % 26 for n in range(256))
     for _ in range(100):
         words = rng.randbytes(800_000).translate(letters)
-        engine.job([b" ".join(words[start : start + 8] for start in range(0, len(words), 8))], [], [])()
+        engine.start([b" ".join(words[start : start + 8] for start in range(0, len(words), 8))], [], [], partial)()
         if engine._tokenizer is not first:
             break
     assert engine._tokenizer is not first
