@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..text.bounds import FLASH_BOUNDS
+
 # Arguments with an entry for each token, and their dimensions for the batch and for the sequence.
 TOKEN_ARGUMENTS = {
     "position_ids": (-2, -1),
@@ -73,7 +75,10 @@ class Conventions:
             return gather(value, kept, 0, 2)
         if name == "cache_position":
             return value[: kept.shape[1]]
-        if name in ("cu_seqlens", "cu_seq_lens_q", "position_bias", "alibi"):
+        if name in FLASH_BOUNDS:
+            flat = kept + length * torch.arange(len(kept), device=kept.device)[:, None]
+            return torch.searchsorted(flat.flatten().to(value.device), value.long()).to(value.dtype)
+        if name in ("cu_seqlens", "position_bias", "alibi"):
             raise _unfit(name, value, length)
         return value
 

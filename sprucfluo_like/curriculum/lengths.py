@@ -7,6 +7,7 @@ import torch
 
 from ..core.errors import DataError, check_callable, check_choice, check_int
 from ..core.samples import IGNORED, POSITIONS
+from ..text.bounds import FLASH_BOUNDS, bound_fields
 from .schedules import Schedule
 
 
@@ -30,7 +31,7 @@ class LengthCurriculum:
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
             raise DataError("a length curriculum takes a 2-D tensor of rows, or a batch with one as 'input_ids'")
-        if isinstance(batch, Mapping) and "cu_seq_lens_q" in batch:
+        if isinstance(batch, Mapping) and FLASH_BOUNDS[0] in batch and len(ids) == 1:
             raise DataError("a length curriculum cuts rows, and padding_free=True puts all samples in one; turn it off")
         width = check_int(f"the length at step {step}", self.schedule(step), 1) + self.extra_token
         if width >= ids.shape[1]:
@@ -40,7 +41,7 @@ class LengthCurriculum:
             starts = _left_padding(batch, ids).clamp(max=ids.shape[1] - width)
 
         def cut_field(key: str, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or key == "cu_seqlens":
+            if not isinstance(value, torch.Tensor) or key in ("cu_seqlens", *FLASH_BOUNDS):
                 return value
             if key == "attention_mask" and value.ndim > 2:
                 raise DataError("a length curriculum can't cut a square attention mask; make the mask after it")
@@ -87,10 +88,8 @@ def _mend(fields: dict[str, Any], moved: torch.Tensor) -> None:
     if isinstance(positions := fields.get(POSITIONS), torch.Tensor):
         columns = torch.arange(positions.shape[1], device=positions.device, dtype=positions.dtype)
         positions[moved] = torch.minimum(positions[moved], columns)
-    if "cu_seqlens" in fields:
-        if positions is None:
-            raise DataError("a length curriculum needs 'position_ids' to cut a batch with 'cu_seqlens'")
-        begins = positions == 0
-        begins[:, 0] = True
-        bounds = torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().flatten().to(torch.int32)
-        fields.update(cu_seqlens=bounds, max_seqlen=int(bounds.diff().max()))
+        # A Collator's batch of one row needed no bounds, but its pieces do.
+        is_packed = fields.get("use_cache") is False and mask is None and len(positions) > 1
+        fields.update(bound_fields(positions, "cu_seqlens" in fields, FLASH_BOUNDS[0] in fields or is_packed))
+    elif bounds := next((key for key in ("cu_seqlens", *FLASH_BOUNDS) if key in fields), None):
+        raise DataError(f"a length curriculum needs 'position_ids' to cut a batch with {bounds!r}")

@@ -17,7 +17,7 @@ from ..formats.source import FilesCursor
 from ..stages.map import FlatMap, Map
 from ..text.examples import ConversationStage
 from ..text.group import Group
-from ..text.pack import Pack
+from ..text.pack import PackExamples
 from ..text.tokenize import Tokenize
 from ..training import checkpoint
 from ..training.loader import Loader
@@ -81,7 +81,7 @@ class _Following(Watcher):
             return self._of_row(item) if isinstance(pipe, Group) else self._next_in_order()
         if fresh:
             self._held, self._by_identity = fresh, [self._by_identity[1], {id(each.item): each for each in fresh}]
-        if isinstance(pipe, Pack):
+        if isinstance(pipe, PackExamples):
             row = _id_bytes(item)
             return _places(each for each in self._held if token_count(each.item) and _id_bytes(each.item) in row)
         made_of = [self.cursor.current] if isinstance(pipe, ConversationStage) else [item]  # type: ignore[attr-defined]

@@ -74,7 +74,7 @@ def find(locations: Locations, run: Run, urls: list[str]) -> list[Entry]:
     return [entry for entry in entries if entry]
 
 
-def read_all(entry: Entry) -> bytes:
+def file_bytes(entry: Entry) -> bytes:
     with entry.open() as file:
         file.expect(0, entry.size)
         return file.read() if entry.size is None else file.read_at(0, entry.size)

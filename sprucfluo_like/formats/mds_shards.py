@@ -16,7 +16,7 @@ from ..core.errors import DataError
 from ..storage.content import ChunkReader
 from ..storage.decompress import BadData, decompress
 from ..storage.files import Entry
-from .datasets import read_all
+from .datasets import file_bytes
 
 INDEX, VERSION = "index.json", 2
 HASHES = {name: getattr(hashlib, name) for name in sorted(hashlib.algorithms_guaranteed) if "shake" not in name}
@@ -47,7 +47,7 @@ class Shard:
 def read_index(entry: Entry) -> list[Shard]:
     place = entry.location
     try:
-        index = json.loads(read_all(entry))
+        index = json.loads(file_bytes(entry))
         if index["version"] != VERSION:
             raise ValueError(f"it has version {index['version']!r}, and only version {VERSION} is known")
         shards = []

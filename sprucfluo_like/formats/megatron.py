@@ -10,7 +10,7 @@ from ..core.context import Run
 from ..core.cursor import State
 from ..core.errors import DataError, check_choice, check_int
 from . import mmidx
-from .datasets import locate, read_all, sampled_digest, size_of
+from .datasets import file_bytes, locate, sampled_digest, size_of
 from .indexed import IndexedSource, Opener, Table
 from .megatron_files import CODES, Pair, find_pairs, load_megatron, write_megatron
 from .megatron_order import (
@@ -92,7 +92,7 @@ class GPTDataset(IndexedSource):
         if more:
             raise DataError(f"{self.locations!r} names {len(more) + 1} datasets; mix a GPTDataset for each")
         with pair.open() as data:
-            rows = mmidx.parse_index(read_all(pair.index), CODES, pair.index.location, size_of(data))
+            rows = mmidx.parse_index(file_bytes(pair.index), CODES, pair.index.location, size_of(data))
         # In the file they are unaligned, which slows NumPy several times.
         lengths, offsets = rows.lengths.copy(), rows.offsets.copy()
         plan = self._plan(pair, lengths)

@@ -17,7 +17,7 @@ from ..core.pipe import Pipe
 from ..core.state import digest
 from ..storage.files import Entry
 from ..storage.listing import Locations
-from .datasets import find, inside, locate, read_all, sampled_digest
+from .datasets import file_bytes, find, inside, locate, sampled_digest
 from .indexed import IndexedSource, Opener, Table
 
 
@@ -71,7 +71,7 @@ class _TenplexSource(IndexedSource):
 
 def _lines(entry: Entry) -> list[str]:
     try:
-        return [line.strip() for line in read_all(entry).decode("utf-8-sig").splitlines() if line.strip()]
+        return [line.strip() for line in file_bytes(entry).decode("utf-8-sig").splitlines() if line.strip()]
     except UnicodeDecodeError:
         raise DataError(f"{entry.location}: not UTF-8 text") from None
 

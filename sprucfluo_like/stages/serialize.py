@@ -13,8 +13,10 @@ import orjson
 import torch
 
 from ..core.errors import DataError
+from ..core.packs import Pack
 from ..core.samples import sample_maker
 
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, Pack)}
 _NARROW = [(np.dtype(code), np.iinfo(code).min, np.iinfo(code).max) for code in ("u1", "<u2", "<i4")]
 
 
@@ -29,7 +31,7 @@ def _outline(item: Any, blobs: list[Any]) -> Any:
         return [kind.__name__, len(blobs[-1])]
     if kind in (int, float):
         return [kind.__name__, hex(item) if kind is int else item.hex()]
-    if kind in (list, tuple):
+    if kind in _SEQUENCES.values():
         return [kind.__name__, [_outline(member, blobs) for member in item]]
     if kind is np.ndarray and item.dtype.kind in "biuf":
         return _array_outline(item, blobs)
@@ -84,9 +86,8 @@ class _Loader:
             self._offset += value
             blob = self._data[self._offset - value : self._offset]
             return bytes(blob) if tag == "bytes" else str(blob, "utf-8", "surrogatepass")
-        if tag in ("list", "tuple"):
-            members = [self.load(member) for member in value]
-            return members if tag == "list" else tuple(members)
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag]([self.load(member) for member in value])
         if tag in ("int", "float"):
             return int(value, 16) if tag == "int" else float.fromhex(value)
         return torch.from_numpy(self.load(value)) if tag == "tensor" else self.load(value)[()]

@@ -39,7 +39,7 @@ def pack_examples(
         too_long: "raise" on an example of more than `seq_len` tokens, or "skip" and count it.
         seed: For the order of a window's packs, which would otherwise go from long examples to short.
     """
-    return Pack(pipe, seq_len, window, too_long, seed)
+    return PackExamples(pipe, seq_len, window, too_long, seed)
 
 
 def is_per_token(value: Any, length: int) -> bool:
@@ -111,7 +111,7 @@ def best_fit(lengths: Sequence[int], size: int) -> list[list[int]]:
     return packs
 
 
-class Pack(Stage):
+class PackExamples(Stage):
     stage = "pack_examples"
     reads_epoch = True
 
@@ -137,7 +137,7 @@ class Pack(Stage):
 
 
 class _PackCursor(BlockCursor):
-    def __init__(self, source: Cursor, pipe: Pack, context: Context, state: State | None) -> None:
+    def __init__(self, source: Cursor, pipe: PackExamples, context: Context, state: State | None) -> None:
         super().__init__(source, context, state)
         self._pipe, self._key = pipe, ("pack", pipe.seed, context.lane, context.epoch_key)
         self._counts: dict[str, int] = state["counts"] if state else {}

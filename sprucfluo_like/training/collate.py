@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from ..core.errors import DataError, check_choice, check_int
 from ..core.samples import IGNORED, POSITIONS, token_count
+from ..text.bounds import bound_fields
 from ..text.pack import MODEL_FIELDS, extra_fields, join_examples, unpadded
 from .batch import Batch
 
@@ -19,8 +20,8 @@ class Collator:
     """Pads samples into int64 tensors, and adds `labels`. Keeps the fields that have a number per token.
 
     A batch with `position_ids` also holds `use_cache=False`: with a cache, transformers lets the
-    documents of a row see each other. So does its FlashAttention path in a batch of several rows,
-    so use `padding_free` with that.
+    documents of a row see each other. With several rows and no mask, it holds their bounds for
+    FlashAttention too: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
 
     Args:
         shift_labels: Each label is the next token, for a model that doesn't shift them itself.
@@ -29,8 +30,7 @@ class Collator:
         cu_seqlens: Also adds `cu_seqlens`, the documents' bounds in the flattened batch, and `max_seqlen`.
         padding_side: "right" or "left". With "left", `position_ids` count from each row's first token.
         pad_to_multiple_of: The batch's width is rounded up to this.
-        padding_free: All samples go into one row, with positions and FlashAttention's `cu_seq_lens_q`,
-            `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+        padding_free: All samples go into one row, with positions and FlashAttention's bounds.
     """
 
     shift_labels: bool = False
@@ -71,15 +71,9 @@ class Collator:
         shape = rows, -(-max(lengths, default=empty_width) // multiple) * multiple
         arrays = self._arrays(fields, lengths, shape, separates)
         batch = Batch({key: torch.from_numpy(array) for key, array in arrays.items()})
-        if self.cu_seqlens or self.padding_free:
-            starts = arrays[POSITIONS] == 0
-            starts[:, :1] = True
-            bounds = torch.from_numpy(np.append(np.flatnonzero(starts), starts.size).astype(np.int32))
-            longest = int(np.diff(bounds.numpy()).max(initial=0))
-            if self.cu_seqlens:
-                batch.update(cu_seqlens=bounds, max_seqlen=longest)
-            if self.padding_free:
-                batch.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=longest, max_length_k=longest)
+        if separates:
+            # transformers' FlashAttention reads the positions only in a batch of one row.
+            batch.update(bound_fields(batch[POSITIONS], self.cu_seqlens, flash=self.padding_free or rows > 1))
         if POSITIONS in batch:
             batch["use_cache"] = False
         return batch

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import harness
 
-SUITES = ["stream", "cores", "mixing", "loader", "stores", "curriculum", "prepared", "chat"]
+SUITES = ["stream", "cores", "mixing", "loader", "stores", "curriculum", "prepared", "chat", "gpu"]
 
 
 def default_corpus():

@@ -34,6 +34,12 @@ def test_positions_bounds_and_masks_describe_the_new_rows():
     batch = cut(sf.Collator(cu_seqlens=True)([sample]), "reshape", 4)
     assert batch["position_ids"].tolist() == [[0, 1, 2, 3], [0, 1, 0, 1]]
     assert (batch["cu_seqlens"].tolist(), batch["max_seqlen"]) == ([0, 4, 6, 8], 4)
+    for rows, mode, bounds in [(1, "reshape", [0, 4, 6, 8]), (2, "truncate", [0, 4, 8])]:
+        batch = cut(sf.Collator()([sample] * rows), mode, 4)
+        assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == bounds
+        assert batch["max_length_q"] == batch["max_length_k"] == 4
+    with pytest.raises(sf.DataError, match="padding_free"):
+        cut(sf.Collator(padding_free=True)([sample] * 2), "truncate", 4)
     batch = cut(sf.Collator()([{"input_ids": [1] * 4}, {"input_ids": [2]}]), "reshape", 2)
     assert batch["attention_mask"].tolist() == [[1, 1], [1, 1], [1, 0], [1, 1]]
     assert batch["labels"][2:].tolist() == [[2, -100], [-100, -100]]

@@ -239,3 +239,12 @@ def test_torchs_own_encoder():
 def test_document_bounds_that_would_be_stale_are_refused(keeps_1_2_4):
     with pytest.raises(ValueError, match="cu_seqlens"):
         keeps_1_2_4(torch.zeros(1, 6, 1), cu_seqlens=torch.tensor([0, 2, 6]))
+
+
+def test_flash_attentions_bounds_follow_the_kept_tokens(monkeypatch):
+    kept, layer = torch.tensor([[1, 2, 4], [0, 4, 5]]), Probe()
+    monkeypatch.setattr("sprucfluo_like.curriculum.random_ltd.draw", lambda *_: kept)
+    wrapped([layer], 3, [0])
+    layer(torch.zeros(2, 6, 1), cu_seq_lens_q=torch.tensor([0, 2, 6, 7, 10, 12], dtype=torch.int32))
+    assert layer.seen["cu_seq_lens_q"].tolist() == [0, 1, 3, 4, 4, 6]
+    assert layer.seen["cu_seq_lens_q"].dtype == torch.int32

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 import sprucfluo_like as sf
 from sprucfluo_like.curriculum import ScaledLR
 
-from ..support.streams import assert_resumes, lane
+from ..support.streams import assert_resumes, lane, plain
 
 LENGTHS = [4, 3, 12, 5, 2, 6, 1, 7, 3, 2]
 
@@ -165,3 +165,11 @@ def test_all_ranks_agree_on_each_factor_even_after_a_resume_in_mid_step(tmp_path
     with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
         found = pool.map(on_a_rank, range(3), [(tmp_path / "store").as_uri()] * 3, [loader.state_dict()] * 3)
         assert list(found) == [expected] * 3
+
+
+def test_packs_stay_packs_in_a_cache(tmp_path):
+    pipe = sequences(LENGTHS).filter(lambda row: len(row["input_ids"]) < 10).batch_by_tokens(10)
+    cached = pipe.cache(tmp_path, version="1")
+    expected = [plain(batch) for batch in sf.Loader(pipe, 2)]
+    for _ in range(2):
+        assert [plain(batch) for batch in sf.Loader(cached, 2)] == expected

@@ -137,6 +137,41 @@ def test_the_loss_of_a_batch_is_that_of_its_examples_alone(make):
     assert summed_loss(model, with_cache) != pytest.approx(loss_alone(model, given), rel=1e-4)
 
 
+def varlen_kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale=None):
+    """Torch's build of FlashAttention on a GPU, and elsewhere what it computes."""
+    if q.is_cuda:
+        from torch.nn.attention.varlen import varlen_attn
+
+        arguments = (q.half(), k.half(), v.half(), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        return varlen_attn(*arguments, window_size=(-1, 0)).to(q.dtype)
+    assert torch.equal(cu_seqlens_q, cu_seqlens_k) and max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
+    documents = zip(*(x[None].split(cu_seqlens_q.diff().tolist(), 1) for x in (q, k, v)), strict=True)
+    return torch.cat([dense_kernel(*document, causal)[0] for document in documents])
+
+
+def dense_kernel(q, k, v, causal, softmax_scale=None):
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+
+
+def test_examples_are_apart_on_transformers_flash_attention_path(monkeypatch):
+    from transformers import modeling_flash_attention_utils as flash
+
+    kernels = dense_kernel, varlen_kernel, None, flash._pad_input, flash._unpad_input
+    monkeypatch.setattr(flash, "_lazy_imports", lambda *_, **__: kernels)
+    monkeypatch.setattr(flash, "_loaded_implementation", None)
+    given, device = examples(random.Random(0), 12, 14), "cuda" if torch.cuda.is_available() else "cpu"
+    packs, model = list(sf.from_iterable(given).then(sf.pack_examples, 24)), tiny_llama("sdpa").eval()
+    expected = pytest.approx(loss_alone(model, given), rel=1e-3)
+    model.to(device).config._attn_implementation = "flash_attention_2"
+    for options in COLLATORS:
+        for size in (1, 2, len(packs)):
+            batches = [sf.Collator(**options)(packs[at : at + size]) for at in range(0, len(packs), size)]
+            assert sum(summed_loss(model, batch.to(device)) for batch in batches) == expected, (options, size)
+    without_bounds = {key: value for key, value in sf.Collator()(packs).to(device).items() if "seq_lens" not in key}
+    assert summed_loss(model, without_bounds) != expected
+
+
 def test_the_collators_layouts():
     samples = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
     assert plain(sf.Collator(padding_side="left", pad_to_multiple_of=4, pad_id=1)(samples)) == {
@@ -179,10 +214,11 @@ def test_text_rows_and_chat_packs_share_a_mix_on_any_world_size():
     first = World(mixed, 2, **options)
     seen = first.run({}, 3)
     assert World(mixed, 1, first.state(), **options).run(seen, 8) == World(mixed, 1, **options).run({}, 8)
+    flash = ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]
     for positions in (False, True):
         batch = next(iter(sf.Loader(mixed, 4, sources=True, position_ids=positions)))
         assert set(batch.info.sources) == {"chat", "text"} and batch["position_ids"].shape == (4, 128)
-        assert set(batch) == {"input_ids", "labels", "position_ids", "use_cache"}
+        assert set(batch) == {"input_ids", "labels", "position_ids", "use_cache", *flash}
 
 
 def test_the_loader_trainer_trains_on_packs_and_keeps_chatglms_lengths(tmp_path):

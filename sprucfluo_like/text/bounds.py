@@ -1,0 +1,21 @@
+"""Where documents begin in a batch, for attention kernels that don't go by `position_ids`."""
+
+from typing import Any
+
+import torch
+
+FLASH_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+
+def bound_fields(positions: torch.Tensor, cu_seqlens: bool, flash: bool) -> dict[str, Any]:
+    """The bounds in the flattened batch, under Megatron's names and under those of transformers' FlashAttention."""
+    if not (cu_seqlens or flash):
+        return {}
+    begins = positions == 0
+    begins[:, :1] = True
+    bounds = torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().flatten().to(torch.int32)
+    longest = int(bounds.diff().max()) if len(bounds) > 1 else 0
+    fields: dict[str, Any] = {"cu_seqlens": bounds, "max_seqlen": longest} if cu_seqlens else {}
+    if flash:
+        fields.update(dict.fromkeys(FLASH_BOUNDS, bounds), max_length_q=longest, max_length_k=longest)
+    return fields
