@@ -22,7 +22,7 @@ def load_conversations(paths: Paths, shard_by_rank: bool = True, **options: Any)
     """
     if "columns" in options:
         raise TypeError("load_conversations takes no columns=; the form of a record decides its fields")
-    return file_source(paths, shard_by_rank, convert=_convert, variant="conversations", **options)
+    return file_source(paths, shard_by_rank, convert=_convert, sparse_structs=True, variant="conversations", **options)
 
 
 def as_conversation(record: Any) -> dict[str, Any]:

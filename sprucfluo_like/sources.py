@@ -30,6 +30,7 @@ def file_source(
     columns: tuple[str, ...] | None = None,
     reader: Reader = registry.read,
     convert: Callable[[Any, Callable[[], str]], Any] | None = None,
+    sparse_structs: bool = False,
     variant: str | None = None,
     **sharing: Any,
 ) -> Pipe:
@@ -50,6 +51,7 @@ def file_source(
         members=members,
         user_formats=tuple(kind for name, kind in own.items() if name == format or kind.suffixes),
         convert=convert,
+        sparse_structs=sparse_structs,
         variant=variant,
     )
     locations = locate(paths, fsspec_args, limits=limits, **take_storage_options(sharing))

@@ -33,6 +33,7 @@ class ReadOptions:
     user_formats: tuple[UserFormat, ...] = ()
     # (record, where) to an item, in place of picking fields. `where()` names the file and the place.
     convert: Callable[[Any, Callable[[], str]], Any] | None = None
+    sparse_structs: bool = False  # A struct's null members are taken for absent: columns can't tell them apart.
     variant: str | None = None  # For the fingerprint: what a special reader or `convert` does.
 
 

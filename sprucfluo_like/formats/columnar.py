@@ -42,7 +42,17 @@ def _chunk(batch: Any, request: Request, first_row: int, unit: int | None) -> Ch
         batch.slice(row, 1).nbytes > limits.record_bytes for row in range(len(batch))
     ):
         raise BadData(too_large(limits))
-    return Chunk(batch.to_pylist(), unchanged, numbered("row", first_row + 1), unit)
+    decode = _with_sparse_structs if request.options.sparse_structs else unchanged
+    return Chunk(batch.to_pylist(), decode, numbered("row", first_row + 1), unit)
+
+
+def _with_sparse_structs(row: dict[str, Any]) -> dict[str, Any]:
+    def sparse(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: sparse(member) for key, member in value.items() if member is not None}
+        return list(map(sparse, value)) if type(value) is list else value
+
+    return {name: sparse(value) for name, value in row.items()}
 
 
 def read_parquet(content: Content, request: Request) -> Iterator[Chunk]:

@@ -14,6 +14,7 @@ from ..core.errors import DataError, check_callable, check_choice
 from ..core.state import digest, function_name
 from . import guard
 from .fast import FastEngine, JoiningEngine, Submit
+from .unigram import is_unigram
 
 BACKENDS = ("auto", "gigatoken", "huggingface")
 
@@ -243,10 +244,8 @@ def is_standard(tokenizer: Any) -> bool:
 
 def _snapshot(tokenizer: Any) -> str | None:
     """The configuration of a fast tokenizer, if that describes it in full."""
-    if not is_standard(tokenizer):
+    if not is_standard(tokenizer) or is_unigram(tokenizer):
         return None
-    if type(tokenizer.backend_tokenizer.model).__name__ == "Unigram":
-        return None  # Its scores lose their last bit in JSON, which changes how ties are broken.
     _call(tokenizer, ["a"], False)  # Translation tokenizers set their template on a call.
     try:
         return tokenizer.backend_tokenizer.to_str()
@@ -287,17 +286,20 @@ def _fastest(tokenizer: Any, config: str) -> Encoder:
 _snapshots: "weakref.WeakKeyDictionary[Any, dict[bool, tuple[Any, Encoder]]]" = weakref.WeakKeyDictionary()
 
 
-def make_encoder(tokenizer: Any, backend: str) -> Encoder:
-    """An encoder for the tokenizer as it is now. One is kept for as long as the tokenizer is unchanged."""
+def plain_encoder(tokenizer: Any) -> Encoder:
+    """One that calls the tokenizer itself, and so is quick to make."""
     from transformers import PreTrainedTokenizerBase
 
-    encoder: Encoder
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        encoder = _CallableEncoder(tokenizer)
-    elif (config := _snapshot(tokenizer)) is None:
-        encoder = _HuggingFaceEncoder(
-            tokenizer, f"{type(tokenizer).__name__} is not BPE, or encodes with Python code of its own"
-        )
+        return _CallableEncoder(tokenizer)
+    reason = f"{type(tokenizer).__name__} is not BPE, or encodes with Python code of its own"
+    return _HuggingFaceEncoder(tokenizer, reason)
+
+
+def make_encoder(tokenizer: Any, backend: str) -> Encoder:
+    """An encoder for the tokenizer as it is now. One is kept for as long as the tokenizer is unchanged."""
+    if (config := _snapshot(tokenizer)) is None:
+        encoder = plain_encoder(tokenizer)
     else:
         forced = backend == "huggingface"
         key = (os.getpid(), config, tokenizer.split_special_tokens, tokenizer.eos_token_id)

@@ -11,6 +11,7 @@ from ..core.cursor import BlockCursor, Cursor, State, starved
 from ..core.errors import DataError, check_choice, check_int
 from ..core.stage import Stage
 from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
+from .unigram import ScoreKeeper
 
 # A resume rebuilds a batch, so saved states count on both figures.
 _BATCH_CONVERSATIONS, _BATCH_CHARACTERS = 256, 2**19
@@ -31,6 +32,7 @@ class ConversationStage(Stage):
     def __init__(self, source: IterDataPipe, tokenizer: Any, backend: str, on_error: str, max_errors: int) -> None:
         super().__init__(source)
         self.tokenizer = check_tokenizer(tokenizer)
+        self._scores = ScoreKeeper(self.tokenizer)
         self.backend = check_choice("backend", backend, BACKENDS)
         self.skips = check_choice("on_error", on_error, ("raise", "skip")) == "skip"
         self.max_errors = check_int("max_errors", max_errors, 0)

@@ -17,8 +17,9 @@ from ..core.samples import sample_maker
 from ..core.stage import Stage
 from ..core.state import digest
 from ..core.threads import beside, cores
-from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder
+from .encoders import BACKENDS, Encoder, check_tokenizer, make_encoder, plain_encoder
 from .fast import Submit
+from .unigram import ScoreKeeper
 
 # A batch also ends at a number of characters. Large ones are faster, since gigatoken's tables stay in
 # the processor's cache, so they grow from a quick first one to a part of what the run may hold. Past the
@@ -64,6 +65,7 @@ class Tokenize(Stage):
     ) -> None:
         super().__init__(source)
         self.tokenizer = check_tokenizer(tokenizer)
+        self._scores = ScoreKeeper(self.tokenizer)
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.append_eos, self.special = bool(append_eos), bool(add_special_tokens)
         self.eos_id = None if eos_id is None else check_int("eos_id", eos_id, 0)
@@ -93,7 +95,7 @@ class Tokenize(Stage):
 
     def settings(self, run: Run) -> State:
         # Building gigatoken takes a while, and a run that reads from a cache never needs it.
-        encoder = run.shared(("plain encoder", id(self.tokenizer)), lambda: make_encoder(self.tokenizer, "huggingface"))
+        encoder = run.shared(("plain encoder", id(self.tokenizer)), lambda: plain_encoder(self.tokenizer))
         return {"tokenizer": encoder.fingerprint, "add_special_tokens": self.special, "eos": self.ending(encoder)}
 
     def contents(self, run: Run) -> Any:

@@ -63,6 +63,20 @@ def test_tables_and_arrays(tmp_path):
     assert list(sf.load_conversations(tmp_path)) == [TWO_ROUNDS] * 9
 
 
+def test_a_struct_gives_no_call_the_arguments_of_another(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def record(name, arguments):
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        return {"messages": messages, "tools": [{"name": name, "parameters": dict.fromkeys(arguments, "any")}]}
+
+    records = [record("weather", {"city": "Oslo"}), record("add", {"a": 0, "b": {"c": False}})]
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    assert list(sf.load_conversations(tmp_path / "a.parquet")) == records
+
+
 def test_tool_calls_come_out_in_one_form():
     function, tools = {"name": "add", "arguments": {"a": 1}}, [{"name": "add"}]
     quoted = {"name": "add", "arguments": '{"a": 1}'}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import random
 import sys
 import unicodedata
@@ -15,6 +16,7 @@ import sprucfluo_like as sf
 from sprucfluo_like.text import fast, guard
 from sprucfluo_like.text.encoders import make_encoder
 
+from ..support.data import pretrained
 from ..support.streams import ids
 from ..support.tokenizers import (
     CL100K,
@@ -178,6 +180,16 @@ def test_special_tokens_can_be_kept_as_text(gpt2):
     literal = AutoTokenizer.from_pretrained(gpt2.name_or_path, split_special_tokens=True)
     assert sf.tokenizer_backend(literal) == ("huggingface", "split_special_tokens is on")
     assert ids(sf.tokenize(texts, literal)) == [[64, 27, 91, 437, 1659, 5239, 91, 29, 65, 50256]]
+
+
+def test_a_pickled_pipe_keeps_a_unigram_models_ties():
+    t5, texts = pretrained("google-t5/t5-small"), ["-" * length for length in range(1, 40)]
+    expected = t5(texts)["input_ids"]
+    assert pickle.loads(pickle.dumps(t5))(texts)["input_ids"] != expected
+    pipe = sf.tokenize(sf.from_iterable(texts), t5)
+    for _ in range(2):
+        pipe = pickle.loads(pickle.dumps(pipe))
+        assert ids(pipe) == expected
 
 
 def test_edge_inputs(gpt2):
