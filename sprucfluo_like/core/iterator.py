@@ -64,7 +64,7 @@ class PipeIterator:
             if index - self._marked >= MARK_EVERY:
                 self._mark, self._marked = cursor.state(), index
             context.clock.position = index * context.lanes + context.lane
-            item = next(cursor)
+            item = cursor.__next__()
         except StopIteration:
             self._ended = True
             self.close()

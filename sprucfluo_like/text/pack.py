@@ -18,6 +18,7 @@ from ..core.stage import Stage
 
 BOUNDS = "cu_seqlens"
 MODEL_FIELDS = ("input_ids", "attention_mask", "labels", POSITIONS)
+_OWN_FIELDS = {*MODEL_FIELDS, BOUNDS}
 
 # The default window holds at least this much. Its last pack is half empty on average.
 _WINDOW_EXAMPLES, _WINDOW_PACKS = 1000, 64
@@ -52,7 +53,7 @@ def extra_fields(samples: Sequence[Fields], lengths: Sequence[int]) -> list[str]
     """The names of a user's own fields that have a number for each token."""
     return [
         key
-        for key in sorted(set().union(*samples).difference(MODEL_FIELDS, [BOUNDS]))
+        for key in sorted(set().union(*samples) - _OWN_FIELDS)
         if all(is_per_token(sample[key], n) for sample, n in zip(samples, lengths, strict=True) if key in sample)
     ]
 

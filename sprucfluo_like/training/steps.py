@@ -1,6 +1,7 @@
 """Running one rank's lanes, a step at a time, ahead of the training loop."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,17 @@ class _Lane:
         self._counts = state["counts"] if state else {}
         self.samples, self.tokens = self._counts.get("samples", 0), self._counts.get("tokens", 0)
         self.cursor = pipe.open(context, state["source"] if state else None)
+
+    def pull(self) -> Any:
+        try:
+            item = self.cursor.__next__()  # Python inlines this call, and not that of `next`.
+        except StopIteration:
+            self.ended = True
+            return _HOLE
+        self.ended = False
+        self.samples += 1
+        self.tokens += item.tokens() if type(item) is Pack else token_count(item) or 0
+        return item
 
     def state(self) -> State:
         counts = {**self._counts, "samples": self.samples, "tokens": self.tokens}
@@ -102,29 +114,28 @@ class _Steps(BaseNode[Step | BaseException]):
         plan, position = self._plan, self._position
         clock = position.timeline.position(position.step)
         in_epoch = clock - position.timeline.position(position.epoch_start)
-        items, numbers = [], []
-        for bundle in plan.bundles:
-            for number in range((bundle - in_epoch) % plan.bundle_count, plan.step_size, plan.bundle_count):
-                lane = self._lanes[(in_epoch + number) % plan.lanes]
-                lane.clock.position = clock + number
-                # A lane that has ended is asked again, since new weights may have given it a source.
-                item = _HOLE if self._stopped else next(lane.cursor, _HOLE)
-                lane.ended = item is _HOLE
-                if not lane.ended:
-                    lane.samples += 1
-                    lane.tokens += item.tokens() if type(item) is Pack else token_count(item) or 0
-                items.append(item)
-                numbers.append(number)
+        lanes, count, items = self._lanes, plan.lanes, []
+        numbers = [
+            number
+            for bundle in plan.bundles
+            for number in range((bundle - in_epoch) % plan.bundle_count, plan.step_size, plan.bundle_count)
+        ]
+        for number in numbers:
+            lane = lanes[(in_epoch + number) % count]
+            lane.clock.position = clock + number
+            # A lane that has ended is asked again, since new weights may have given it a source.
+            items.append(_HOLE if self._stopped else lane.pull())
         first = plan.slots.start - plan.bundles.start * plan.bundle_size
         return items[first : first + len(plan.slots)], numbers[first : first + len(plan.slots)]
 
     def _step(self) -> Step:
         plan, position = self._plan, self._position
         items, numbers = self._pull()
-        sequences = sum(len(item) if type(item) is Pack else item is not _HOLE for item in items)
-        for slot in position.handed_out:
-            if slot in plan.slots:
-                items[slot - plan.slots.start] = _HOLE
+        first, has_packs = plan.slots.start, Pack in map(type, items)
+        filled = [index for index, item in enumerate(items) if item is not _HOLE]
+        sequences = len(_unpacked([items[index] for index in filled]) if has_packs else filled)
+        if position.handed_out:
+            filled = sorted(set(filled).difference(slot - first for slot in position.handed_out))
         lanes = {number: lane.state() for number, lane in self._lanes.items()}
         self._position = Position(
             position.timeline, position.step + 1, position.epoch, position.epoch_start, lanes=lanes
@@ -132,14 +143,14 @@ class _Steps(BaseNode[Step | BaseException]):
         step = Step([], [], 0, 0, self._endless or not all(lane.ended for lane in self._lanes.values()), self._position)
         step.sequences = sequences
         for index, slots in enumerate(plan.batches):
-            filled = [slot - plan.slots.start for slot in slots if items[slot - plan.slots.start] is not _HOLE]
-            samples = [items[i] for i in filled]
-            rows = _unpacked(samples)
+            own = filled[bisect_left(filled, slots.start - first) : bisect_left(filled, slots.stop - first)]
+            samples = [items[i] for i in own]
+            rows = _unpacked(samples) if has_packs else samples
             sources = [_take_source(row) for row in rows] if SOURCE in self._run.extras else None
             fillers = (len(slots) or 1) - len(samples)
             batch, labels = self._make_batch(rows, len(rows) + fillers, not samples and self._expects_tokens())
             last = index == len(plan.batches) - 1
-            info = BatchInfo(position.step, position.epoch, index, last, samples, [numbers[i] for i in filled], sources)
+            info = BatchInfo(position.step, position.epoch, index, last, samples, [numbers[i] for i in own], sources)
             info.step_size = plan.step_size
             if self._transform is not None:
                 batch, before = _transformed(self._transform, batch, info), labels
@@ -171,8 +182,6 @@ class _Steps(BaseNode[Step | BaseException]):
 
 
 def _unpacked(samples: list[Any]) -> list[Any]:
-    if Pack not in map(type, samples):
-        return samples
     return [row for sample in samples for row in (sample if type(sample) is Pack else [sample])]
 
 

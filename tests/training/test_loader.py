@@ -250,6 +250,33 @@ def test_leaving_a_loop_ends_the_thread_even_during_a_stalled_download(tmp_path,
     assert not [thread for thread in set(threading.enumerate()) - before if "populate" in thread.name]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda row: None,
+        lambda row: row["attention_mask"].put(-1, 0),
+        lambda row: row.update(weight=row["input_ids"] / 2),
+        lambda row: row.update(labels=-row.pop("attention_mask")),
+        lambda row: row.update(input_ids=row["input_ids"][:3], attention_mask=row["attention_mask"][:3]),
+        lambda row: row.update(input_ids=row["input_ids"].tolist()),
+    ],
+)
+def test_the_short_cut_for_plain_rows_gives_what_the_collator_gives(change):
+    def changed(row):
+        if row["input_ids"][0] % 3 == 0:
+            change(row)
+        return row
+
+    pipe = sf.from_iterable([list(range(1, 201))]).then(sf.group_tokens, 5).map(changed)
+    assert pipe.row_length == 5
+    for batch in sf.Loader(pipe, 2):
+        expected = sf.Collator()(batch.info.samples)
+        assert list(batch) == list(expected)
+        torch.testing.assert_close(dict(batch), dict(expected), atol=0, rtol=0)
+        assert batch.info.step_tokens == (expected["labels"][:, 1:] != -100).sum()
+        assert batch["labels"].data_ptr() != batch["input_ids"].data_ptr()
+
+
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
 def test_pinning_reaches_every_tensor(prefetch, monkeypatch):
     if not torch.cuda.is_available():  # Then only the device calls are stood in for.
