@@ -1,15 +1,14 @@
 """From zstd JSON Lines to rows of GPT-2 tokens on two cores, against other loaders.
 
-The peers' settings are the best of those tried. Slower were: for `datasets`, one process with the tokenizer's own
-threads; for Mosaic, no workers, or a small `predownload`; for Zephon, the process runner, `mtp_mode`, smaller
-fetches, threads with gigatoken, and no threads without it.
+The peers' settings are the best of those tried. Slower were: for Mosaic, no workers, or a small `predownload`;
+for Zephon, the process runner, `mtp_mode`, smaller fetches, threads with gigatoken, and no threads without it.
 """
 
 import hashlib
 
 from ..support import oracles
 from . import peers, stream
-from .harness import CORES, ROUNDS, SEQ_LEN, gpt2, race, report, run_once, same
+from .harness import CORES, ROUNDS, SEQ_LEN, gpt2, race, report, run_once, same, timed
 
 
 def digest(files):
@@ -19,6 +18,21 @@ def digest(files):
     for row in sf.load_corpus(files).then(sf.tokenize_and_group_texts, gpt2(), SEQ_LEN):
         hashed.update(row["input_ids"].tobytes())
     return hashed.hexdigest()
+
+
+def gigatoken_alone(files):
+    """The ceiling for one tokenizing thread: building and encoding, with all text read and parsed beforehand."""
+    import awkward  # noqa: F401
+    import gigatoken
+
+    tokenizer, texts = gpt2(), [text.encode() for text in stream.read_texts(files)]
+
+    def batches():
+        engine = gigatoken.Tokenizer.from_json(tokenizer.backend_tokenizer.to_str())
+        for start in range(0, len(texts), 1000):
+            yield engine.encode_batch(texts[start : start + 1000], parallel=False).layout
+
+    return timed(batches, lambda layout: len(layout.content) + len(layout))
 
 
 def run(files, scratch):
@@ -45,8 +59,13 @@ def run(files, scratch):
         "Zephon with gigatoken": (peers.zephon, text, True, "inline", 1),
         "Zephon": (peers.zephon, sample, False, "threads", 2),
     }
-    datasets = {"datasets": (peers.datasets_in_processes, sorted(map(str, sample.glob("*.zst"))))}
-    results = race(fast | datasets, cores=2) | race(prepared, min(ROUNDS, 2), cores=2) | race(slow, 1, cores=2)
+    halves = sorted(map(str, sample.glob("*.zst")))
+    others = {
+        "gigatoken alone": (gigatoken_alone, files),
+        "datasets": (peers.datasets_in_processes, halves),
+        "datasets, one process": (stream.hugging_face_datasets, halves),
+    }
+    results = race(fast | others, cores=2) | race(prepared, min(ROUNDS, 2), cores=2) | race(slow, 1, cores=2)
     same("tokens", *(results[name]["total"] for name in (*fast, *prepared, "Mosaic, defaults")))
 
     def against(*names):
@@ -58,6 +77,9 @@ def run(files, scratch):
         at_least=1.3,
     )
     report("speed / datasets", against("datasets"), at_least=40)
+    report("speed / datasets in one process, with the tokenizer's threads", against("datasets, one process"))
+    report("speed / gigatoken alone", against("gigatoken alone"))
+    report("gigatoken alone / datasets", results["gigatoken alone"]["rate"] / results["datasets"]["rate"])
     report("speed / Mosaic on prepared tokens, batches of 8 and defaults", against("Mosaic, defaults"), at_least=3)
     report("speed / Mosaic on prepared tokens, tuned", against("Mosaic, tuned"))
     report("speed / litdata on prepared tokens", against("litdata, no workers", "litdata, 2 workers"))
