@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,25 +12,47 @@ from ..core.printing import printable
 from .hashes import Lanes, StepSize
 from .recipes import UsageError, is_recipe, load_recipe
 
-Data = Annotated[list[str], typer.Argument(help="Paths, globs or URLs; or one recipe, as file.py:name or module:name.")]
+Data = Annotated[
+    list[str],
+    typer.Argument(
+        help="Paths, globs or URLs; one Megatron or MDS dataset; or one recipe, as file.py:name or module:name."
+    ),
+]
 TextKey = Annotated[str | None, typer.Option(help="For paths: take only this field, as text.")]
 Format = Annotated[str | None, typer.Option(help="For paths: the format, where content and suffix don't tell.")]
+Encoding = Annotated[str | None, typer.Option(help="For paths: the text's encoding, if not UTF-8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _pipe(data: list[str], text_key: str | None, format: str | None) -> Any:
+def _pipe(data: list[str], text_key: str | None = None, format: str | None = None, encoding: str | None = None) -> Any:
     from ..corpus import load_corpus, load_records
+    from .datasets import DatasetOptions
 
-    if not any(map(is_recipe, data)):
-        return (
-            load_corpus(data, json_text_key=text_key, format=format) if text_key else load_records(data, format=format)
-        )
-    if len(data) > 1 or text_key or format:
-        raise UsageError("a recipe goes alone, without paths, --text-key or --format")
-    recipe = load_recipe(data[0])
-    if not hasattr(recipe, "then") and not hasattr(recipe, "pipe"):
-        raise UsageError(f"{data[0]} is a {type(recipe).__name__}, not a pipe or a Loader")
+    is_alone = len(data) == 1 and not (text_key or format or encoding)
+    if any(map(is_recipe, data)):
+        if not is_alone:
+            raise UsageError("a recipe goes alone, without paths, --text-key, --format or --encoding")
+        return _recipe(data[0])
+    if is_alone and data[0].endswith(".py"):
+        raise UsageError(f"name a recipe as {data[0]}:name, or read the file as data with --format text")
+    if is_alone and (dataset := DatasetOptions({}, None, None, None).open(data[0])) is not None:
+        return dataset
+    options: dict[str, Any] = {"format": format, "encoding": encoding}
+    return load_corpus(data, json_text_key=text_key, **options) if text_key else load_records(data, **options)
+
+
+def _recipe(name: str) -> Any:
+    from torch.utils.data import IterDataPipe
+
+    from ..training.loader import Loader
+
+    if not isinstance(recipe := load_recipe(name), (IterDataPipe, Loader)):
+        raise UsageError(f"{name} is a {type(recipe).__name__}, not a pipe or a Loader")
     return recipe
+
+
+def _as_json(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 def _show(view: Any, as_json: bool) -> None:
@@ -42,13 +65,15 @@ def peek_command(
     characters: Annotated[int, typer.Option(min=3, help="About how much of each to show.")] = 600,
     text_key: TextKey = None,
     format: Format = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the first records, documents or decoded rows."""
     from ..explore.peek import peek
 
-    view = peek(_pipe(data, text_key, format), n, characters=characters)
-    print(json.dumps([dataclasses.asdict(item) for item in view.shown]) if as_json else view)
+    view = peek(_pipe(data, text_key, format, encoding), n, characters=characters)
+    entries = [{"item": item, **dataclasses.asdict(shown)} for item, shown in zip(view.items, view.shown, strict=True)]
+    print(json.dumps(entries, default=_as_json, skipkeys=True) if as_json else view)
 
 
 def stats_command(
@@ -57,21 +82,24 @@ def stats_command(
     seconds: Annotated[float, typer.Option(min=0, help="About how long to take at most.")] = 5,
     text_key: TextKey = None,
     format: Format = None,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Sample across the files: lengths, sources against their weights, padding, and what is left out."""
     from ..explore.describe import describe
 
-    _show(describe(_pipe(data, text_key, format), samples, seconds), as_json)
+    _show(describe(_pipe(data, text_key, format, encoding), samples, seconds), as_json)
 
 
-def check_command(data: Data, text_key: TextKey = None, format: Format = None, as_json: AsJson = False) -> None:
+def check_command(
+    data: Data, text_key: TextKey = None, format: Format = None, encoding: Encoding = None, as_json: AsJson = False
+) -> None:
     """Read every file to its end, and list every fault. Exits with 1 if there is one."""
     from ..explore.check import check_files
     from ..explore.probes import pipe_of
 
     files, records, faults = 0, 0, []
-    for checked in check_files(pipe_of(_pipe(data, text_key, format))):
+    for checked in check_files(pipe_of(_pipe(data, text_key, format, encoding))):
         files, records = files + 1, records + checked.records
         faults += checked.faults
         for fault in () if as_json else checked.faults:
@@ -96,4 +124,4 @@ def trace_command(
         state = json.loads(checkpoint.read_bytes()) if checkpoint else None
     except ValueError:
         raise UsageError(f"{checkpoint}: not JSON; save json.dumps(loader.gather_state_dict())") from None
-    _show(trace(_pipe([recipe], None, None), step, state, global_batch_size=global_batch_size, lanes=lanes), as_json)
+    _show(trace(_recipe(recipe), step, state, global_batch_size=global_batch_size, lanes=lanes), as_json)

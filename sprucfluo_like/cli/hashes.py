@@ -23,7 +23,7 @@ Key = Annotated[str | None, typer.Option(help="The field to hash: input_ids, or 
 Limit = Annotated[int | None, typer.Option(min=0, help="Stop after this many samples.")]
 Steps = Annotated[int | None, typer.Option(min=0, help="Stop before this step.")]
 StepSize = Annotated[int | None, typer.Option(min=1, help="Run a pipe as a Loader with this global batch size.")]
-Lanes = Annotated[int | None, typer.Option(min=1, help="The Loader's lanes: those of the run to compare with.")]
+Lanes = Annotated[int | None, typer.Option(min=1, help="The lanes of the run's Loader.")]
 SeqLength = Annotated[int | None, typer.Option(min=1, help="Megatron: hash GPT samples of this length, not documents.")]
 Split = Annotated[str | None, typer.Option(help="Megatron: the weights of train, valid and test (949,50,1).")]
 SplitIndex = Annotated[int | None, typer.Option(min=0, max=2, help="Megatron: which of the three (0).")]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -26,7 +27,13 @@ def load_recipe(name: str) -> Any:
     if not hasattr(module, attribute):
         raise UsageError(f"{where} defines no {attribute!r}")
     recipe = getattr(module, attribute)
-    return recipe() if callable(recipe) else recipe
+    if not callable(recipe):
+        return recipe
+    try:
+        inspect.signature(recipe).bind()
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name} must be callable without arguments: {error}") from None
+    return recipe()
 
 
 def _run_file(path: Path) -> Any:

@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -15,15 +15,18 @@ from ..core.cursor import Cursor, State
 from ..core.errors import check_int
 from ..core.iterator import ambient_opener, open_whole
 from ..core.pipe import Pipe
-from ..core.samples import IGNORED, SOURCE, token_count
+from ..core.samples import IGNORED, SOURCE
 from ..core.stage import pipe_method
+from ..curriculum.filtering import CurriculumFilter
 from ..formats.source import FilesCursor, FileSource
+from ..stages.map import Filter
 from ..stages.mix import Mix
 from ..training.counters import report
-from .probes import Node, Watcher, new_run, pipe_of, probed
+from .probes import Node, Watcher, new_run, pipe_of, probed, rows_in
 from .view import Bar, Report, Section, counted
 
 _PLACES, _TURN = 16, 20  # A turn is as long as a mix's block, which holds its proportions.
+_REJECTIONS = 1000  # In a row, before the deadline cuts short the wait for an item.
 
 
 @dataclass(repr=False)
@@ -40,45 +43,55 @@ class Description(Report):
     masked: float | None  # The part of the tokens that are not labels.
     fields: dict[str, int]
     left_out: dict[str, int]
+    lanes: int  # Each cuts its own rows, and drops its own remainder.
+    sources_read_ahead: bool  # Whether `sources` counts what stages after the mix still hold.
 
     def _parts(self) -> tuple[str, list[Section]]:
         summary = f"{'All' if self.complete else 'A sample of'} {counted(self.items, 'item')}"
-        summary += f", from {self.files_seen:,} of {counted(self.files, 'file')}." if self.files else "."
+        summary += f", from {self.files_seen:,} of {counted(self.files, 'file')}" if self.files_seen else ""
+        summary += f", read as {self.lanes} lanes." if self.lanes > 1 else "."
         summary += "" if self.padding is None else f" Padding: {self.padding:.1%}. Masked labels: {self.masked:.1%}."
         most = max((count for *_, count in self.histogram), default=1)
         spread = ", ".join(f"{name} {value:,.0f}" for name, value in self.lengths.items())
         bins = [
             (f"{low:,}" + f" to {high:,}" * (high > low), f"{n:,}", Bar(n / most)) for low, high, n in self.histogram
         ]
-        samples, tokens = (sum(row[key] for row in self.sources.values()) or 1 for key in ("samples", "tokens"))
+        samples, tokens = (sum(row[key] or 0 for row in self.sources.values()) or 1 for key in ("samples", "tokens"))
         sources = [
             (
                 name,
                 f"{row['weight']:.1%}",
                 f"{row['samples'] / samples:.1%}",
-                f"{row['tokens'] / tokens:.1%}",
-                Bar(row["tokens"] / tokens or row["samples"] / samples),
+                "unknown" if row["tokens"] is None else f"{row['tokens'] / tokens:.1%}",
+                Bar((row["tokens"] or 0) / tokens or row["samples"] / samples),
             )
             for name, row in self.sources.items()
         ]
+        ahead = ", with what later stages still hold; tokenize before mixing to see more" * self.sources_read_ahead
         return summary, [
             (f"Lengths: {spread}" if len(bins) > 1 else "Lengths", (self.unit, "items", ""), bins),
-            ("Sources", ("source", "weight", "samples", "tokens", ""), sources),
+            (f"Sources{ahead}", ("source", "weight", "samples", "tokens", ""), sources),
             ("Fields", ("field", "items"), [(name, f"{count:,}") for name, count in self.fields.items()]),
             ("Left out of what was read", ("reason", "count"), [(key, f"{n:,}") for key, n in self.left_out.items()]),
         ]
 
 
+class _OutOfTime(BaseException):
+    """Not an Exception, which stages hold back until the items before it are out."""
+
+
 class _Tally:
     """The open cursors, whose own counts are up to date where a state's lag behind its buffers."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        self.taken: Counter[Node | None] = Counter()  # By each stage, since it last gave an item.
         self.open: dict[Cursor, str] = {}
         self.files: set[str] = set()
 
     def __call__(self, node: Node, cursor: Cursor, context: Context, state: State | None) -> Cursor:
         self.open[cursor] = node.path
-        return _Noting(cursor, self)
+        return _Noting(cursor, node, self)
 
     def counts(self) -> Counter[str]:
         total: Counter[str] = Counter()
@@ -88,12 +101,17 @@ class _Tally:
 
 
 class _Noting(Watcher):
-    def __init__(self, cursor: Cursor, tally: _Tally) -> None:
+    def __init__(self, cursor: Cursor, node: Node, tally: _Tally) -> None:
         super().__init__(cursor)
-        self._tally = tally
+        self._node, self._tally = node, tally
+        self._is_filtered = node.parent is not None and isinstance(node.parent.pipe, (Filter, CurriculumFilter))
 
     def __next__(self) -> Any:
+        node, taken = self._node, self._tally.taken
+        if self._is_filtered and taken[node.parent] > _REJECTIONS and time.monotonic() > self._tally.deadline:
+            raise _OutOfTime
         item = next(self.cursor)
+        taken[node], taken[node.parent] = 0, taken[node.parent] + 1
         if isinstance(self.cursor, FilesCursor):
             self._tally.files.add(self.cursor.last_reader.location)
         return item
@@ -148,59 +166,88 @@ def _lane(pipe: Pipe, context: Context, stack: ExitStack) -> Iterator[Any]:
         yield item
 
 
+def _in_turns(streams: list[Iterator[Any]]) -> Iterator[Any]:
+    while streams:
+        stream, taken = streams.pop(0), 0
+        for item in islice(stream, _TURN):
+            taken += 1
+            yield item
+        streams += [stream] * (taken == _TURN)
+
+
+class _Measures:
+    def __init__(self) -> None:
+        self.items = self.masked = 0
+        self.tokenized = False
+        self.lengths: list[int] = []
+        self.fields: Counter[str] = Counter()
+        self.drawn: dict[str, list[int]] = defaultdict(lambda: [0, 0])  # Samples and tokens, by source.
+
+    def add(self, item: Any) -> None:
+        self.items += 1
+        for row in (rows := rows_in(item)):
+            self.tokenized = True
+            self.lengths.append(int(np.asarray(row.get("attention_mask", len(row["input_ids"]))).sum()))
+            self.masked += int((np.asarray(row.get("labels", ())) == IGNORED).sum())
+            self._note_source(row, len(row["input_ids"]))
+        if not rows and (length := _characters(item)) is not None:
+            self.lengths.append(length)
+        if not rows and isinstance(item, Mapping):
+            self.fields.update(str(name) for name in item if name != SOURCE)
+            self._note_source(item, 0)
+
+    def _note_source(self, sample: Mapping[str, Any], tokens: int) -> None:
+        if SOURCE in sample:
+            self.drawn[sample[SOURCE]][0] += 1
+            self.drawn[sample[SOURCE]][1] += tokens
+
+
+def _sources(shares: dict[str, float], served: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Any]]:
+    has_tokens = any(tokens for _, tokens in served.values())
+    counts = {name: served.get(name, (0, 0)) for name in shares}
+    return {
+        name: {"weight": shares[name], "samples": samples, "tokens": tokens if has_tokens else None}
+        for name, (samples, tokens) in counts.items()
+    }
+
+
 @pipe_method
 def describe(data: Any, samples: int = 2000, seconds: float = 5) -> Description:
     """Takes up to `samples` items, from up to 16 places spread across the files, for about `seconds` at most."""
-    pipe, tally, deadline = pipe_of(data), _Tally(), time.monotonic() + seconds
-    run, watched = new_run(pipe), probed(pipe, tally)
-    lengths, fields, masked, seen = [], Counter[str](), 0, 0
-    drawn: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-    tokenized = False
+    pipe, samples, tally = pipe_of(data), check_int("samples", samples, 1), _Tally(time.monotonic() + seconds)
+    run, watched, seen, complete = new_run(pipe), probed(pipe, tally), _Measures(), False
     with ExitStack() as stack:
         stack.callback(run.close)
         lanes, files = _places(pipe, run)
         stack.callback(ambient_opener.reset, ambient_opener.set(open_whole))
         run.lanes_here = lanes
-        streams = [_lane(watched, Context(lane, lanes, run=run), stack) for lane in range(lanes)]
-        while streams and seen < check_int("samples", samples, 1) and (not seen or time.monotonic() < deadline):
-            wanted = min(_TURN, samples - seen)
-            taken = 0
-            for taken, item in enumerate(islice(streams[0], wanted), 1):
-                tokens = token_count(item)
-                tokenized |= tokens is not None
-                length = _characters(item) if tokens is None else int(np.sum(item.get("attention_mask", tokens)))
-                lengths += [] if length is None else [length]
-                if isinstance(item, Mapping):
-                    masked += int(np.sum(np.asarray(item.get("labels", ())) == IGNORED)) if tokens else 0
-                    fields.update(str(name) for name in item if name != SOURCE and tokens is None)
-                    drawn[str(item.get(SOURCE))][0] += 1
-                    drawn[str(item.get(SOURCE))][1] += tokens or 0
-                if time.monotonic() > deadline:
-                    wanted = taken
+        with suppress(_OutOfTime):
+            for item in _in_turns([_lane(watched, Context(lane, lanes, run=run), stack) for lane in range(lanes)]):
+                seen.add(item)
+                if seen.items == samples or time.monotonic() > tally.deadline:
                     break
-            seen, streams = seen + taken, streams[1:] + streams[:1] * (taken == wanted)
+            else:
+                complete = True
         counts = report([{"counts": tally.counts()}])
-    sizes, shares = np.array(lengths, np.int64), _shares(pipe)
-    # Where items carry no label, the mix's own counts stand in; they include what buffers still hold.
-    served = {name: (row["samples"], row["tokens"]) for name, row in counts["sources"].items()}
-    served = {name: (a, b) for name, (a, b) in drawn.items()} if shares.keys() & drawn.keys() else served
-    sources = {
-        name: dict(zip(("weight", "samples", "tokens"), (w, *served.get(name, (0, 0))), strict=True))
-        for name, w in shares.items()
-    }
+    sizes, shares = np.array(seen.lengths, np.int64), _shares(pipe)
+    # Where items carry no label, the mix's own counts stand in.
+    is_labelled = bool(shares.keys() & seen.drawn.keys())
+    served = seen.drawn if is_labelled else {name: [r["samples"], r["tokens"]] for name, r in counts["sources"].items()}
     spread = {"min": np.min, "median": np.median, "mean": np.mean, "max": np.max}
-    total = int(sizes.sum()) if tokenized else 0
+    total = int(sizes.sum()) if seen.tokenized else 0
     return Description(
-        items=seen,
-        complete=not streams,
+        items=seen.items,
+        complete=complete,
         files_seen=len(tally.files),
         files=files,
-        unit="tokens" if tokenized else "characters",
+        unit="tokens" if seen.tokenized else "characters",
         lengths={name: float(figure(sizes)) for name, figure in spread.items() if len(sizes)},  # type: ignore[operator]
         histogram=_histogram(sizes),
-        sources=sources,
+        sources=_sources(shares, served),
         padding=1 - total / (len(sizes) * max(pipe.row_length or 0, int(sizes.max()))) if total else None,
-        masked=masked / total if total else None,
-        fields=dict(fields.most_common(40)),
+        masked=seen.masked / total if total else None,
+        fields=dict(seen.fields.most_common(40)),
         left_out=counts["left_out"],
+        lanes=lanes,
+        sources_read_ahead=bool(shares) and not is_labelled and not isinstance(pipe, Mix),
     )

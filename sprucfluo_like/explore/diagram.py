@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.foreign import Foreign, as_pipe
+from ..core.foreign import Foreign
 from ..core.pipe import Pipe
 from ..core.printing import printable
 from ..core.stage import pipe_method
 from ..core.state import function_name
 from ..stages.mix import Mix
+from .probes import recipe_of
 from .view import FAINT, RULE, View, badge, escape, tint
 
 # Attributes that are worth showing, unless they have the value that says nothing.
@@ -93,7 +94,7 @@ class Diagram(View):
 @pipe_method
 def diagram(data: Any) -> Diagram:
     """The recipe, from its sources down. A notebook shows this for a pipe."""
-    return Diagram(as_pipe(data))
+    return Diagram(recipe_of(data))
 
 
 def _bundle(pipe: Pipe, **_: Any) -> dict[str, str]:

@@ -1,8 +1,8 @@
 """The first items of a stream, as a person would read them."""
 
 import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from ..core.errors import check_int
 from ..core.printing import printable
-from ..core.samples import IGNORED, POSITIONS, SOURCE, token_count
+from ..core.samples import IGNORED, POSITIONS, SOURCE
 from ..core.stage import pipe_method
-from ..text.pack import BOUNDS
-from .probes import look, new_run, pipe_of
+from ..text.pack import BOUNDS, MODEL_FIELDS
+from .probes import look, new_run, pipe_of, probed, rows_in, unwatched
 from .view import FAINT, RULE, View, badge, counted, escape, tint
 
-_MOST_FIELDS = 40
+_MOST_FIELDS, _MOST_ROWS = 40, 4
 
 
 @dataclass
@@ -47,8 +47,8 @@ def _cut(value: Any, characters: int) -> str:
     return value if len(value) <= characters else f"{value[:characters]}… ({len(value) - characters:,} more characters)"
 
 
-def _row(item: Mapping[str, Any], tokenizer: Any, tokens: int) -> Shown:
-    ids, size = np.asarray(item["input_ids"]), len(item["input_ids"])
+def _row(item: Mapping[str, Any], tokenizer: Any, characters: int) -> Shown:
+    ids, size, tokens = np.asarray(item["input_ids"]), len(item["input_ids"]), characters // 3
     starts = np.asarray(item[POSITIONS]) == 0 if POSITIONS in item else np.zeros(size, bool)
     if BOUNDS in item:
         starts[[bound for bound in item[BOUNDS] if bound < size]] = True
@@ -65,22 +65,36 @@ def _row(item: Mapping[str, Any], tokenizer: Any, tokens: int) -> Shown:
     if size > tokens:
         spans.append(Span(f"… ({size - tokens:,} more tokens)", spans[-1].document if spans else 0))
     parts = [counted(size, "token"), counted(int(documents.max(initial=0)) + 1, "document")]
-    return Shown(", ".join(parts + [f"{int(masked.sum()):,} masked"] * bool(masked.any())), item.get(SOURCE), spans)
+    parts += [f"{int(masked.sum()):,} masked"] * bool(masked.any())
+    return Shown(", ".join(parts), item.get(SOURCE), spans, _fields(item, characters, (*MODEL_FIELDS, BOUNDS)))
+
+
+def _fields(item: Mapping[str, Any], characters: int, hidden: tuple[str, ...] = ()) -> dict[str, str]:
+    names = [name for name in islice(item, _MOST_FIELDS) if name not in (SOURCE, *hidden)]
+    return {_cut(name, 80): _cut(item[name], characters) for name in names}
+
+
+def _batch(rows: list[Mapping[str, Any]], tokenizer: Any, characters: int) -> Shown:
+    spans: list[Span] = []
+    for row in rows[:_MOST_ROWS]:
+        first = spans[-1].document + 1 if spans else 0
+        spans += [replace(span, document=first + span.document) for span in _row(row, tokenizer, characters).spans]
+    size = f"{counted(len(rows), 'row')}, {counted(sum(len(row['input_ids']) for row in rows), 'token')}"
+    size += f", the first {_MOST_ROWS} shown" * (len(rows) > _MOST_ROWS)
+    return Shown(size, ", ".join(dict.fromkeys(row[SOURCE] for row in rows if SOURCE in row)) or None, spans)
 
 
 def _shown(item: Any, tokenizer: Any, characters: int) -> Shown:
-    if token_count(item) is not None:
-        return _row(item, tokenizer, characters // 3)
+    if rows := rows_in(item):
+        return _row(item, tokenizer, characters) if rows[0] is item else _batch(rows, tokenizer, characters)
     if isinstance(item, Mapping):
-        pairs = [(name, value) for name, value in islice(item.items(), _MOST_FIELDS) if name != SOURCE]
-        fields = {_cut(name, 80): _cut(value, characters) for name, value in pairs}
-        return Shown(counted(len(item) - (SOURCE in item), "field"), item.get(SOURCE), fields=fields)
+        return Shown(counted(len(item) - (SOURCE in item), "field"), item.get(SOURCE), fields=_fields(item, characters))
     size = counted(len(item), "character") if isinstance(item, str) else type(item).__name__
     return Shown(size, spans=[Span(_cut(item, characters))])
 
 
 class Peek(View):
-    """`items` are the stream's, with `position_ids` added to rows, and `shown` what is displayed of them."""
+    """`items` are the stream's, perhaps with `position_ids` added to rows, and `shown` what is displayed of them."""
 
     def __init__(self, items: list[Any], shown: list[Shown], sources: list[str]) -> None:
         self.items, self.shown, self._sources = items, shown, sources
@@ -112,6 +126,7 @@ class Peek(View):
                     else f"background:{tint(2 * (span.document % 2), 0.16)}"
                 )
                 body, document = f'{body}<span style="{style}">{escape(span.text)}</span>', span.document
+            body += "\n" * bool(item.spans and item.fields)
             body += "\n".join(f"<b>{escape(name)}</b>  {escape(value)}" for name, value in item.fields.items())
             source = badge(item.source, sources.index(str(item.source))) if item.source else ""
             text_style = "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace"
@@ -134,10 +149,11 @@ def peek(data: Any, n: int = 5, *, tokenizer: Any = None, characters: int = 600)
     pipe, characters = pipe_of(data), check_int("characters", characters, 3)
     if tokenizer is None:
         tokenizer = next((stage.tokenizer for stage in pipe.upstream() if "tokenizer" in vars(stage)), None)
-    with look(pipe, new_run(pipe)) as stream:
+    with look(probed(pipe, unwatched), new_run(pipe)) as stream:
         items = list(islice(stream, check_int("n", n, 0)))
     shown = [_shown(item, tokenizer, characters) for item in items]
     for item in items:
-        if isinstance(item, Mapping) and SOURCE in item:
-            del item[SOURCE]  # type: ignore[attr-defined]
+        for sample in item if isinstance(item, (list, tuple)) else [item]:
+            if isinstance(sample, MutableMapping):
+                sample.pop(SOURCE, None)
     return Peek(items, shown, [name for stage in pipe.upstream() for name in stage.inputs if name])

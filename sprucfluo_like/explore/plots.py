@@ -9,6 +9,7 @@ from ..core.errors import check_int
 from ..core.printing import printable
 from ..curriculum.schedules import Custom, FixedDiscrete, FixedRoot, WeightStages
 from ..stages.mix import Mix
+from ..training.loader import Loader
 from .view import View, badge, tint
 
 _WIDTH, _HEIGHT, _MARGIN = 460, 150, 52
@@ -54,6 +55,7 @@ class Plot(View):
 
 def plot(data: Any, steps: int | None = None) -> Plot:
     """Draws a schedule, `{name: schedule}`, or each source's part of a mix, from step 1 to `steps`."""
+    data = data.pipe if isinstance(data, Loader) else data
     mix = (
         next((stage for stage in data.upstream() if isinstance(stage, Mix)), None)
         if hasattr(data, "upstream")

@@ -2,12 +2,12 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import closing
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterDataPipe
 
 from ..core.context import Context, Run, Timeline
@@ -17,17 +17,24 @@ from ..core.iterator import PipeIterator
 from ..core.pipe import Pipe
 from ..core.samples import POSITIONS, SOURCE
 from ..core.stage import Stage
+from ..core.state import function_name
 from ..corpus import load_records
 from ..stages.cache import Cache
+from ..stages.map import Filter, Map
 from ..stages.mix import Mix
 from ..training.loader import Loader
 
 
-def pipe_of(data: Any) -> Pipe:
+def recipe_of(data: Any) -> Pipe:
     """A pipe, a Loader's pipe, or the records at a path."""
     if isinstance(data, (str, os.PathLike, list, tuple)):
         return load_records(data)
-    pipe = as_pipe(data.pipe if isinstance(data, Loader) else data)
+    return as_pipe(data.pipe if isinstance(data, Loader) else data)
+
+
+def pipe_of(data: Any) -> Pipe:
+    """`recipe_of`, for a view that reads."""
+    pipe = recipe_of(data)
     if any(isinstance(vars(stage).get("items"), Iterator) for stage in pipe.upstream()):
         raise ValueError("the recipe reads an iterator, which a look would use up; pass its function to from_iterable")
     return pipe
@@ -35,8 +42,7 @@ def pipe_of(data: Any) -> Pipe:
 
 def new_run(pipe: Pipe) -> Run:
     """For a look at the start of a stream. Curricula that count on a Loader stand at their first step."""
-    has_cache = any(isinstance(stage, Cache) for stage in pipe.upstream())  # Extras would start another.
-    run = Run(frozenset() if has_cache else frozenset([SOURCE, POSITIONS]))
+    run = Run(frozenset([SOURCE, POSITIONS]))
     if not any(vars(stage).get("samples_per_step") for stage in pipe.upstream()):
         run.timeline = Timeline(((0, 0, 2**40),))
     return run
@@ -44,6 +50,21 @@ def new_run(pipe: Pipe) -> Run:
 
 def look(pipe: Pipe, run: Run) -> "closing[PipeIterator]":
     return closing(PipeIterator(pipe, Context(run=run)))
+
+
+def rows_in(item: Any) -> list[Mapping[str, Any]]:
+    """The item if it is a row of tokens, its rows if it is a batch of them, and otherwise none."""
+
+    def is_row(sample: Any) -> bool:
+        try:
+            ids = np.asarray(sample["input_ids"])
+            shapes = {np.shape(sample[key]) for key in ("attention_mask", "labels", POSITIONS) if key in sample}
+        except (KeyError, TypeError, ValueError):
+            return False
+        return ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) and shapes <= {ids.shape}
+
+    rows = list(item) if isinstance(item, (list, tuple)) else [item]
+    return rows if all(isinstance(row, Mapping) and is_row(row) for row in rows) else []
 
 
 @dataclass(eq=False)
@@ -62,6 +83,35 @@ class Node:
 Watch = Callable[[Node, Cursor, Context, State | None], Cursor]
 
 
+class _WithoutSource:
+    """Calls a user's function on a sample as training would, without the label that a view adds."""
+
+    def __init__(self, fn: Callable[[Any], Any]) -> None:
+        self._fn, self.__name__ = fn, function_name(fn)
+
+    def __call__(self, item: Any) -> Any:
+        labelled = [x for x in (item if isinstance(item, (list, tuple)) else [item]) if _can_label(x) and SOURCE in x]
+        sources = [sample.pop(SOURCE) for sample in labelled]
+        result = self._fn(item)
+        for sample, source in zip(labelled, sources, strict=True):
+            sample[SOURCE] = source
+        if len(set(sources)) == 1 and _can_label(result):
+            result = copy.copy(result)
+            result[SOURCE] = sources[0]
+        return result
+
+
+def _can_label(item: Any) -> bool:
+    return isinstance(item, MutableMapping)
+
+
+def _extras_under(pipe: Pipe, extras: frozenset[str]) -> frozenset[str]:
+    """Fields that a view adds must not reach a user's code, nor a cache, which would store them apart."""
+    if type(pipe) in (Map, Filter):
+        return extras - {POSITIONS}
+    return frozenset() if pipe.runs_user_code or isinstance(pipe, (Filter, Cache)) else extras
+
+
 class Probe(Stage):
     """Leaves no mark on fingerprints or states, so checkpoints fit the copy."""
 
@@ -78,10 +128,18 @@ class Probe(Stage):
         return self.source.length(context)
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
+        if (extras := _extras_under(self.source, context.run.extras)) != context.run.extras:
+            run = copy.copy(context.run)  # It shares all that the run holds.
+            run.extras = extras
+            context = replace(context, run=run)
         return self._watch(self.node, self.source.open(context, state), context, state)
 
     def __repr__(self) -> str:
         return repr(self.source)
+
+
+def unwatched(node: Node, cursor: Cursor, context: Context, state: State | None) -> Cursor:
+    return cursor
 
 
 class Watcher(Cursor):
@@ -95,19 +153,21 @@ class Watcher(Cursor):
         self.cursor.close()
 
 
-def probed(pipe: Pipe, watch: Watch, scratch: Path | None = None, parent: Node | None = None, path: str = "") -> Probe:
-    """What lies under a cache is watched only if the cache can be moved to an empty `scratch` folder."""
+def probed(pipe: Pipe, watch: Watch, uncached: bool = False, parent: Node | None = None, path: str = "") -> Probe:
+    """What lies under a cache is watched only in an `uncached` copy."""
     node = Node(twin := copy.copy(pipe), path, parent)
 
     def below(source: IterDataPipe, name: str = "") -> Probe:
-        probe = probed(as_pipe(source), watch, scratch, node, path + name)
+        probe = probed(as_pipe(source), watch, uncached, node, path + name)
         node.children.append(probe.node)
         return probe
 
     if isinstance(twin, Mix):
         twin.sources = {name: below(source, f"{name}/") for name, source in twin.sources.items()}
-    elif isinstance(twin, Stage) and (scratch or not isinstance(twin, Cache)):
+    elif isinstance(twin, Stage) and (uncached or not isinstance(twin, Cache)):
         twin.source = below(twin.source)
-    if isinstance(twin, Cache) and scratch:
-        twin.folder = scratch
+    if isinstance(twin, Cache):
+        twin.bypassed = uncached
+    elif type(twin) is Map or type(twin) is Filter:
+        twin.fn = _WithoutSource(twin.fn)
     return Probe(node, watch)

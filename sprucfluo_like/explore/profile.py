@@ -9,10 +9,10 @@ from typing import Any
 from ..core.context import Context
 from ..core.cursor import Cursor, State
 from ..core.errors import check_int
-from ..core.samples import token_count
 from ..core.stage import pipe_method
+from ..core.state import function_name
 from .diagram import title
-from .probes import Node, Watcher, look, new_run, pipe_of, probed
+from .probes import Node, Watcher, look, new_run, pipe_of, probed, rows_in
 from .view import Bar, Report, Section, counted
 
 
@@ -64,6 +64,17 @@ class _Timing(Watcher):
         return item
 
 
+def _names(nodes: list[Node]) -> dict[Node, str]:
+    """Stages of one kind are told apart by their number and their function."""
+    plain = {node: f"{node.path[:-1]}: {title(node.pipe)}" if node.path else title(node.pipe) for node in nodes}
+    total, before, names = Counter(plain.values()), Counter[str](), {}
+    for node, name in plain.items():
+        before[name] += 1
+        function = f" ({function_name(vars(node.pipe)['fn'])})" if "fn" in vars(node.pipe) else ""
+        names[node] = f"{name} {before[name]}{function}" if total[name] > 1 else name
+    return names
+
+
 @pipe_method
 def profile(data: Any, samples: int = 100_000, seconds: float = 5) -> Profile:
     """Runs a pipe for `samples` items or about `seconds`, and times each stage as the consumer feels it."""
@@ -79,15 +90,15 @@ def profile(data: Any, samples: int = 100_000, seconds: float = 5) -> Profile:
     with look(watched, run) as stream:
         for item in islice(stream, check_int("samples", samples, 1)):
             elapsed = time.perf_counter() - start
-            first, tokens = first or elapsed, tokens + (token_count(item) or 0)
+            first, tokens = first or elapsed, tokens + sum(len(row["input_ids"]) for row in rows_in(item))
             if elapsed > seconds:
                 break
     stages = [
         {
-            "stage": f"{node.path[:-1]}: {title(node.pipe)}" if node.path else title(node.pipe),
+            "stage": name,
             "items": items[node],
             "seconds": max(spent[node] - sum(spent[child] for child in node.children), 0),
         }
-        for node in watched.node.walk()
+        for node, name in _names(list(watched.node.walk())).items()
     ]
     return Profile(stages, time.perf_counter() - start, first, tokens)

@@ -40,6 +40,7 @@ def _is_users(pipe: Pipe) -> bool:
 class Cache(Stage):
     stage = "cache"
     passes_clock = False
+    bypassed = False  # Then it keeps its states, and neither reads nor writes a file.
 
     def __init__(self, source: IterDataPipe, folder: str | os.PathLike[str], version: str | int | None) -> None:
         super().__init__(source)
@@ -68,6 +69,8 @@ class Cache(Stage):
         return folder
 
     def open(self, context: Context, state: State | None = None) -> Cursor:
+        if self.bypassed:
+            return _CacheCursor(self.source, replace(context, timed=False), None, state)
         name = f"{context.lane}-of-{context.lanes}"
         if self.per_epoch:
             name += f"-{json_digest([context.epochs, context.path, context.ranks])}"
@@ -82,7 +85,7 @@ class Cache(Stage):
 class _CacheCursor(Cursor):
     """Each segment ends with the upstream's state, from which a missing next one is made."""
 
-    def __init__(self, source: Pipe, context: Context, stem: Path, state: State | None) -> None:
+    def __init__(self, source: Pipe, context: Context, stem: Path | None, state: State | None) -> None:
         self._pipe, self._context, self._stem = source, context, stem
         self._start: State | None = state["source"] if state else None
         self._segment: int = state["segment"] if state else 0
@@ -106,8 +109,8 @@ class _CacheCursor(Cursor):
         raise StopIteration
 
     def _open_segment(self) -> Iterator[Any]:
-        path = self._stem.with_name(f"{self._stem.name}.{self._segment:06d}")
-        data = read_checked(path) or memoryview(b"")
+        path = self._stem and self._stem.with_name(f"{self._stem.name}.{self._segment:06d}")
+        data = (path and read_checked(path)) or memoryview(b"")
         header_size = 4 + int.from_bytes(data[:4], "little")
         header = orjson.loads(data[4:header_size]) if data else {}
         # A run that resumed over changed files may have written segments that begin elsewhere.
@@ -122,7 +125,7 @@ class _CacheCursor(Cursor):
         bounds = list(accumulate(header["sizes"], initial=header_size))[self._used :]
         return (load_item(data[start:stop]) for start, stop in pairwise(bounds))
 
-    def _record(self, path: Path) -> Iterator[Any]:
+    def _record(self, path: Path | None) -> Iterator[Any]:
         if self._source is None:
             self._source = self._pipe.open(self._context, self._start)
         parts, size, ended = [], 0, True
@@ -137,7 +140,8 @@ class _CacheCursor(Cursor):
         header = orjson.dumps(
             {"start": json_digest(self._start), "sizes": [len(part) for part in parts], "after": after, "ended": ended}
         )
-        write_checked(path, b"".join([len(header).to_bytes(4, "little"), header, *parts]), self._context.run)
+        if path:
+            write_checked(path, b"".join([len(header).to_bytes(4, "little"), header, *parts]), self._context.run)
 
     def state(self) -> State:
         return {"source": self._start, "segment": self._segment, "used": self._used, "ended": self._ended}

@@ -1,8 +1,10 @@
 """`map` on threads or processes, in order."""
 
 import multiprocessing
+import pickle
 import signal
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -27,16 +29,42 @@ def _start_process(fn: Callable[[Any], Any]) -> None:
     end_with_parent()
 
 
-def _apply(fn: Callable[[Any], Any] | None, items: list[Any]) -> Outcome:
+def _apply(fn: Callable[[Any], Any], items: list[Any]) -> Outcome:
     """The results up to the first error, that error, and the time taken."""
     ambient_opener.set(open_whole)
     results, start = [], time.perf_counter()
     try:
         for item in items:
-            results.append(call(_function if fn is None else fn, item))
+            results.append(call(fn, item))
     except Exception as error:
         return results, error, 0
     return results, None, time.perf_counter() - start
+
+
+def _apply_in_process(items: list[bytes]) -> Outcome:
+    """Items travel as plain pickles: the pool's own would spend a file descriptor on each tensor."""
+    results, error, seconds = _apply(lambda item: pickle.dumps(call(_function, pickle.loads(item))), items)
+    return results, error and _WorkerError.of(error), seconds
+
+
+class _WorkerError(Exception):
+    """An error on its way out of a process, and afterwards the cause that shows where it arose."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "_WorkerError":
+        try:
+            pickle.loads(pickled := pickle.dumps(error))
+        except Exception:
+            pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+        return cls("".join(traceback.format_exception(error)), pickled)
+
+    def __str__(self) -> str:
+        return f"in a worker of map:\n{self.args[0]}"
+
+    def original(self) -> Exception:
+        error = pickle.loads(self.args[1])
+        error.__cause__ = self
+        return error
 
 
 class Workers:
@@ -55,7 +83,13 @@ class Workers:
         if self._pool is None:
             self._pool = self._new_pool()
             self._run.cleanup.callback(self._stop)
-        return self._pool.submit(partial(_apply, self._fn if self._kind == "thread" else None), items)
+        return self._pool.submit(partial(_apply, self._fn) if self._kind == "thread" else _apply_in_process, items)
+
+    def packed(self, item: Any) -> Any:
+        return item if self._kind == "thread" else pickle.dumps(item)
+
+    def unpacked(self, result: Any) -> Any:
+        return result if self._kind == "thread" else pickle.loads(result)
 
     def _new_pool(self) -> Executor:
         if self._kind == "thread":
@@ -93,7 +127,7 @@ class ParallelMapCursor(StageCursor):
             try:
                 for _ in range(self._workers.task_items):
                     self._starts.append(self._source.state())
-                    items.append(next(self._source))
+                    items.append(self._workers.packed(next(self._source)))
             except StopIteration:
                 self._upstream_failure = StopIteration()  # The caught one would keep the iterator alive.
             except Exception as error:
@@ -104,7 +138,7 @@ class ParallelMapCursor(StageCursor):
     def __next__(self) -> Any:
         while not self._ready:
             if self._failure:
-                raise self._failure
+                raise self._failure.original() if isinstance(self._failure, _WorkerError) else self._failure
             try:
                 self._submit()
                 if not self._tasks:
@@ -120,7 +154,7 @@ class ParallelMapCursor(StageCursor):
             if seconds:
                 self._workers.task_items = min(int(_TASK_SECONDS * len(results) / seconds) + 1, _MOST_ITEMS)
         self._starts.popleft()
-        return self._ready.popleft()
+        return self._workers.unpacked(self._ready.popleft())
 
     def state(self) -> State:
         return {"source": self._starts[0] if self._starts else self._source.state()}

@@ -142,9 +142,10 @@ class _PackCursor(BlockCursor):
         super().__init__(source, context, state)
         self._pipe, self._key = pipe, ("pack", pipe.seed, context.lane, context.epoch_key)
         self._counts: dict[str, int] = state["counts"] if state else {}
+        self.members: list[Any] = []  # The items in the pack that was handed out last, for a trace.
 
     def _pull_block(self) -> Iterator[Any]:
-        pipe, examples, lengths, rejected = self._pipe, [], [], 0
+        pipe, items, examples, lengths, rejected = self._pipe, [], [], [], 0
         wanted, room = pipe.window or _WINDOW_EXAMPLES, 0 if pipe.window else _WINDOW_PACKS * pipe.seq_len
         for item in self._source:
             if token_count(item) is None:
@@ -152,6 +153,7 @@ class _PackCursor(BlockCursor):
             example = unpadded(item)
             length = len(example["input_ids"])
             if 0 < length <= pipe.seq_len:
+                items.append(item)
                 examples.append(example)
                 lengths.append(length)
                 room, rejected = room - length, 0
@@ -163,9 +165,13 @@ class _PackCursor(BlockCursor):
                     raise starved(pipe.stage, rejected)
         if not examples:
             raise StopIteration
-        packs, make = best_fit(lengths, pipe.seq_len), sample_maker()
+        packs = best_fit(lengths, pipe.seq_len)
         order = permutation(len(packs), *self._key, self._number)
-        return (make(join_examples([examples[index] for index in sorted(packs[pack])])) for pack in order)
+        return (self._joined(sorted(packs[pack]), items, examples) for pack in order)
+
+    def _joined(self, indices: list[int], items: list[Any], examples: list[Fields]) -> Any:
+        self.members = [items[index] for index in indices]
+        return sample_maker()(join_examples([examples[index] for index in indices]))
 
     def _leave_out(self, length: int) -> None:
         pipe = self._pipe

@@ -114,6 +114,7 @@ class Loader:
         self._current: Step | None = None
         self._agreement = 0
         self._waited = 0.0
+        self._steered = False  # Whether its recipe and sizes alone no longer tell what its steps held.
 
     def _checked(self, plan: Plan) -> Plan:
         if plan.lanes > 1 and False in self.pipe.sharding:
@@ -258,7 +259,7 @@ class Loader:
         """Moves to the start of an epoch, unless the loader is in that epoch already, as after a resume."""
         if check_int("epoch", epoch, 0) != self.epoch:
             self.close()
-            self._position, self._current = self._position.new_epoch(epoch), None
+            self._position, self._current, self._steered = self._position.new_epoch(epoch), None, True
 
     def set_weights(self, weights: Mapping[str, float], at_step: int | None = None) -> int:
         """Changes the named sources' weights from `at_step` on, and returns that step.
@@ -274,6 +275,7 @@ class Loader:
         held = (clock for lane in position.lanes.values() for clock in live.held_clocks(lane))
         oldest = min(map(position.timeline.step, held), default=position.step)
         self._set_changes(live.pruned(live.with_change(self.pipe, self._changes, at_step, weights), oldest))
+        self._steered = True
         return at_step
 
     def _part(self) -> str:
@@ -325,7 +327,7 @@ class Loader:
         except BaseException:
             run.close()
             raise
-        self._current = self.info = None
+        self._current, self.info, self._steered = None, None, True
         if not self._size_given and self.batches_per_step > 1:
             logger.warning("keeping the global batch size of %d: step the optimizer on info.ends_step", plan.step_size)
 
