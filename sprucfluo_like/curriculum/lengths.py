@@ -31,7 +31,7 @@ class LengthCurriculum:
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2:
             raise DataError("a length curriculum takes a 2-D tensor of rows, or a batch with one as 'input_ids'")
-        if isinstance(batch, Mapping) and FLASH_BOUNDS[0] in batch and len(ids) == 1:
+        if isinstance(batch, Mapping) and FLASH_BOUNDS[0] in batch and getattr(batch, "padding_free", len(ids) == 1):
             raise DataError("a length curriculum cuts rows, and padding_free=True puts all samples in one; turn it off")
         width = check_int(f"the length at step {step}", self.schedule(step), 1) + self.extra_token
         if width >= ids.shape[1]:
@@ -88,8 +88,6 @@ def _mend(fields: dict[str, Any], moved: torch.Tensor) -> None:
     if isinstance(positions := fields.get(POSITIONS), torch.Tensor):
         columns = torch.arange(positions.shape[1], device=positions.device, dtype=positions.dtype)
         positions[moved] = torch.minimum(positions[moved], columns)
-        # A Collator's batch of one row needed no bounds, but its pieces do.
-        is_packed = fields.get("use_cache") is False and mask is None and len(positions) > 1
-        fields.update(bound_fields(positions, "cu_seqlens" in fields, FLASH_BOUNDS[0] in fields or is_packed))
+        fields.update(bound_fields(positions, "cu_seqlens" in fields, FLASH_BOUNDS[0] in fields))
     elif bounds := next((key for key in ("cu_seqlens", *FLASH_BOUNDS) if key in fields), None):
         raise DataError(f"a length curriculum needs 'position_ids' to cut a batch with {bounds!r}")

@@ -12,6 +12,7 @@ from ..core.cursor import State
 from ..core.errors import check_choice, check_int
 from ..core.randomness import random_below
 from ..core.state import check_format, seal, unseal
+from ..text.bounds import flash_kernel
 from .dropping import TOKEN_ARGUMENTS, Conventions, DroppingForward, draw
 from .schedules import FixedRoot
 
@@ -159,8 +160,6 @@ def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]
 def _check_layer(number: int, layer: nn.Module) -> None:
     if isinstance(layer.forward, DroppingForward):
         raise ValueError(f"layer {number} drops tokens already; call remove() on its RandomLTD first")
-    for module in layer.modules():
-        # These kernels find documents by their position ids, and would take each gap for a border.
-        kernel = getattr(getattr(module, "config", None), "_attn_implementation", None)
-        if kernel and "flash" in kernel:
-            raise ValueError(f"Random-LTD needs attn_implementation 'sdpa' or 'eager', not {kernel!r}")
+    # Without bounds, these kernels find documents by their position ids, and would take each gap for a border.
+    if kernel := flash_kernel(layer):
+        raise ValueError(f"Random-LTD needs attn_implementation 'sdpa' or 'eager', not {kernel!r}")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 FLASH_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
+FLASH_LENGTHS = ("max_length_q", "max_length_k")
 
 
 def bound_fields(positions: torch.Tensor, cu_seqlens: bool, flash: bool) -> dict[str, Any]:
@@ -17,5 +18,11 @@ def bound_fields(positions: torch.Tensor, cu_seqlens: bool, flash: bool) -> dict
     longest = int(bounds.diff().max()) if len(bounds) > 1 else 0
     fields: dict[str, Any] = {"cu_seqlens": bounds, "max_seqlen": longest} if cu_seqlens else {}
     if flash:
-        fields.update(dict.fromkeys(FLASH_BOUNDS, bounds), max_length_q=longest, max_length_k=longest)
+        fields.update(dict.fromkeys(FLASH_BOUNDS, bounds) | dict.fromkeys(FLASH_LENGTHS, longest))
     return fields
+
+
+def flash_kernel(model: torch.nn.Module) -> str | None:
+    """The name of the FlashAttention that any part of a transformers model is set to use."""
+    kernels = (getattr(getattr(part, "config", None), "_attn_implementation", None) for part in model.modules())
+    return next((kernel for kernel in kernels if kernel and "flash" in kernel), None)

@@ -7,8 +7,8 @@ from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
-import psutil
 
+from ..core.memory import MemoryMeter
 from . import guard
 
 # gigatoken remembers every distinct word and has no limit of its own, so it is rebuilt once it has
@@ -29,7 +29,6 @@ class FastEngine:
     def __init__(self, config: str) -> None:
         self._config = config
         self._lock = threading.Lock()
-        self._process = psutil.Process()
         self._build()
 
     def _build(self) -> None:
@@ -37,43 +36,33 @@ class FastEngine:
 
         self._tokenizer: Any = None  # Free the old cache first.
         self._tokenizer = gigatoken.Tokenizer.from_json(self._config)
-        self._least_resident = self._resident()
+        self._least_resident = MemoryMeter.shared().resident()
         self._grown = 0
-
-    def _resident(self) -> int:
-        return self._process.memory_info().rss
 
     def start(
         self, texts: list[bytes], before: list[int], after: list[int], submit: Submit
     ) -> Callable[[], list[np.ndarray]]:
         """A call that gives each text's ids between `before` and `after`, perhaps as views of one array.
 
-        Only gigatoken's own work is submitted: each time that thread needs the GIL, it waits for it.
+        As little as can be is submitted: each time that thread needs the GIL, it waits for it.
         """
         if not texts:
             return list
-        batch, documents = self._batch(texts, before, after), len(texts)
-        resident, encoded = self._resident(), submit(self._encode_in_turn, batch)
+        meter, documents = MemoryMeter.shared(), len(texts)
+        encoded = submit(self._encode_within_budget, self._batch(texts, before, after), meter)
+        return lambda: self._documents(encoded(), documents, before, after)
 
-        def finish() -> list[np.ndarray]:
-            result = encoded()
-            self._bound_cache(resident)
-            return self._documents(result, documents, before, after)
-
-        return finish
-
-    def _encode_in_turn(self, batch: Any) -> Any:
+    def _encode_within_budget(self, batch: Any, meter: MemoryMeter) -> Any:
         with self._lock:
-            return self._encode(batch)
-
-    def _bound_cache(self, old: int) -> None:
-        new = self._resident()
-        # Either figure alone overstates: the first includes results, the second the program's other work.
-        self._grown += max(new - old, 0)
-        self._least_resident = min(self._least_resident, old)
-        if min(self._grown, new - self._least_resident) > CACHE_BYTES:
-            with self._lock:
+            old = meter.resident()
+            result = self._encode(batch)
+            new = meter.resident()
+            # Either figure alone overstates: the first includes results, the second the program's other work.
+            self._grown += max(new - old, 0)
+            self._least_resident = min(self._least_resident, old)
+            if min(self._grown, new - self._least_resident) > CACHE_BYTES:
                 self._build()
+        return result
 
     def _batch(self, texts: list[bytes], before: list[int], after: list[int]) -> Any:
         return texts

@@ -112,6 +112,7 @@ class Tokenize(Stage):
 class _Batch(NamedTuple):
     start: State
     documents: Callable[[], Iterable[np.ndarray]] | None  # None at the end.
+    characters: int
     failure: Exception | None  # What came before it goes out first, as with a batch of one.
 
     @property
@@ -140,8 +141,10 @@ class _Batches(StageCursor):
         # Many lanes keep the thread busy between them.
         wanted = 1 + (max(_AHEAD // len(self._peers), 1) if ahead else 0)
         for _ in range(min(wanted - len(queue), 2)):  # It fills by and by, so that the first batch comes soon.
-            if not queue or not queue[-1].is_last:
-                queue.append(self._read(encoder, ahead))
+            is_full = len(queue) > 1 and sum(batch.characters for batch in queue) > (_AHEAD + 1) * _LARGEST_BATCH
+            if is_full or (queue and queue[-1].is_last):
+                break
+            queue.append(self._read(encoder, ahead))
         batch = queue.popleft()
         if batch.documents is None:
             raise batch.failure or StopIteration
@@ -166,9 +169,10 @@ class _Batches(StageCursor):
         except Exception as error:
             failure = error
         if not texts:
-            return _Batch(start, None, failure)
+            return _Batch(start, None, 0, failure)
         submit: Submit = self._beside if ahead else partial
-        return _Batch(start, encoder.start(texts, pipe.special, pipe.ending(encoder), submit), failure)
+        documents = encoder.start(texts, pipe.special, pipe.ending(encoder), submit)
+        return _Batch(start, documents, sum(map(len, texts)), failure)
 
     def _beside(self, *call: Any) -> Callable[[], Any]:
         return beside(self._run, "tokenize", *call).result
@@ -200,7 +204,7 @@ class _TokenizeCursor(BlockCursor):
     def _pull_block(self) -> Iterator[Any]:
         if not self._rebuilding:
             self._source.size = self._pipe.batch_size
-        _, documents, failure = next(self._source)
+        _, documents, _, failure = next(self._source)
         assert documents is not None
         return self._hand_out(documents(), failure)
 

@@ -33,6 +33,7 @@ class Batch(dict[str, Any]):
     """Holds only what a model takes, so that `model(**batch)` works."""
 
     info: BatchInfo
+    padding_free = False  # Whether its one row holds all its samples.
 
     def to(self, device: Any, non_blocking: bool = True) -> "Batch":
         moved = Batch(self)

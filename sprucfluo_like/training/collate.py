@@ -20,8 +20,7 @@ class Collator:
     """Pads samples into int64 tensors, and adds `labels`. Keeps the fields that have a number per token.
 
     A batch with `position_ids` also holds `use_cache=False`: with a cache, transformers lets the
-    documents of a row see each other. With several rows and no mask, it holds their bounds for
-    FlashAttention too: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+    documents of a row see each other.
 
     Args:
         shift_labels: Each label is the next token, for a model that doesn't shift them itself.
@@ -30,7 +29,9 @@ class Collator:
         cu_seqlens: Also adds `cu_seqlens`, the documents' bounds in the flattened batch, and `max_seqlen`.
         padding_side: "right" or "left". With "left", `position_ids` count from each row's first token.
         pad_to_multiple_of: The batch's width is rounded up to this.
-        padding_free: All samples go into one row, with positions and FlashAttention's bounds.
+        padding_free: All samples go into one row, with positions.
+        flash_bounds: A batch whose positions separate documents also holds their bounds, which transformers'
+            FlashAttention needs: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
     """
 
     shift_labels: bool = False
@@ -40,6 +41,7 @@ class Collator:
     padding_side: str = "right"
     pad_to_multiple_of: int = 1
     padding_free: bool = False
+    flash_bounds: bool = True
 
     def __post_init__(self) -> None:
         check_int("pad_id", self.pad_id)
@@ -72,8 +74,8 @@ class Collator:
         arrays = self._arrays(fields, lengths, shape, separates)
         batch = Batch({key: torch.from_numpy(array) for key, array in arrays.items()})
         if separates:
-            # transformers' FlashAttention reads the positions only in a batch of one row.
-            batch.update(bound_fields(batch[POSITIONS], self.cu_seqlens, flash=self.padding_free or rows > 1))
+            batch.update(bound_fields(batch[POSITIONS], self.cu_seqlens, self.flash_bounds))
+            batch.padding_free = self.padding_free
         if POSITIONS in batch:
             batch["use_cache"] = False
         return batch

@@ -12,6 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from ..core.errors import StateError
 from ..core.writing import replacing
+from ..text.bounds import FLASH_BOUNDS, flash_kernel
 from .adapters import data_parallel_size
 from .collate import Collator
 from .loader import Loader
@@ -54,6 +55,11 @@ class LoaderTrainer(Trainer):
             data_collator=data_collator or Collator(),
             **kwargs,
         )
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if self.args.n_gpu > 1 and FLASH_BOUNDS[0] in inputs and flash_kernel(self.model):
+            raise ValueError("nn.DataParallel would split FlashAttention's document bounds; use torchrun")
+        return super()._prepare_inputs(inputs)
 
     def get_train_dataloader(self) -> Any:
         return self.train_dataset

@@ -1,5 +1,6 @@
 """A held-out set that gives the same loss on any world size."""
 
+import inspect
 import json
 import math
 from collections import defaultdict
@@ -16,6 +17,7 @@ from ..core.errors import DataError, check_int
 from ..core.foreign import as_pipe
 from ..core.iterator import PipeIterator
 from ..core.samples import IGNORED, POSITIONS, SOURCE
+from ..text.bounds import FLASH_BOUNDS, FLASH_LENGTHS
 from .batch import Batch, BatchInfo
 from .collate import Collator
 from .ranks import Ranks
@@ -93,6 +95,7 @@ class ValidationSet:
         """The loss of a causal model that returns logits. Every rank must call it, and gets the same result."""
         device, modes = next(model.parameters()).device, {module: module.training for module in model.modules()}
         rows: list[tuple[str | None, float, int]] = []
+        unwanted = _unwanted_bounds(model)
         model.eval()
         try:
             for batch in self:
@@ -100,7 +103,7 @@ class ValidationSet:
                 labels = inputs.pop("labels")[:, 1:]
                 if POSITIONS in inputs and hasattr(getattr(model, "module", model), "config"):
                     inputs["use_cache"] = False  # With a cache, transformers lets documents see each other.
-                output = model(**inputs)
+                output = model(**{key: value for key, value in inputs.items() if key not in unwanted})
                 logits = getattr(output, "logits", output)[:, :-1]
                 for source, scores, targets in zip(batch.info.sources or (), logits, labels, strict=False):
                     loss = torch.nn.functional.cross_entropy(scores.float(), targets, reduction="sum")
@@ -109,6 +112,15 @@ class ValidationSet:
             for module, training in modes.items():
                 module.training = training
         return _summed([row for text in self._ranks.gather(json.dumps(rows)) for row in json.loads(text)])
+
+
+def _unwanted_bounds(model: torch.nn.Module) -> set[str]:
+    """FlashAttention's fields, for a model that doesn't take them."""
+    while isinstance(inner := getattr(model, "module", getattr(model, "_orig_mod", None)), torch.nn.Module):
+        model = inner  # Wrappers take anything, and pass it on.
+    parameters = inspect.signature(model.forward).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return set() if takes_all else {*FLASH_BOUNDS, *FLASH_LENGTHS} - parameters.keys()
 
 
 def _summed(rows: list[Any]) -> Evaluation:

@@ -12,7 +12,9 @@ from ..support.processes import run, sprucfluo
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "good.jsonl.zst", ["one\x1b[2J", "two", "three"])
-    (tmp_path / "look.py").write_text("import sprucfluo_like as sf\ndata = sf.load_corpus('good.jsonl.zst')\nn = 3")
+    (tmp_path / "look.py").write_text(
+        "import sprucfluo_like as sf\ndata = sf.load_corpus('good.jsonl.zst')\nn = 3\nneeds = lambda x: x"
+    )
 
 
 def test_peek_and_stats(capsys):
@@ -32,6 +34,20 @@ def test_check_lists_every_fault(capsys, tmp_path):
     assert "no such file" in faults[0] and "line 1: 'text' is a number" in faults[1] and "cut short" in faults[-1]
 
 
+def test_records_in_another_encoding_come_out_whole(capsys, tmp_path):
+    write(tmp_path / "a.jsonl", '{"text": "café", "n": [1]}'.encode("cp1252"))
+    output = sprucfluo(capsys, "peek", "a.jsonl", "--encoding", "cp1252", "--characters", 3, "--json")[1]
+    assert json.loads(output)[0]["item"] == {"text": "café", "n": [1]}
+
+
+def test_prepared_datasets(capsys, tmp_path):
+    sf.write_mds([{"text": "one"}, {"text": "two"}], tmp_path / "mds")
+    sf.write_megatron([[1, 2, 3], [4]], tmp_path / "tokens")
+    for name, first in [("mds", "text: one"), ("tokens", "1 2 3")]:
+        assert first in sprucfluo(capsys, "peek", name)[1] and "All 2 items" in sprucfluo(capsys, "stats", name)[1]
+        assert sprucfluo(capsys, "check", name) == (0, "files: 1, good records: 2, faults: 0\n")
+
+
 def test_trace(capsys, tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(sf.Loader(sf.load_corpus("good.jsonl.zst"), 2).state_dict()))
     output = sprucfluo(capsys, "trace", "look.py:data", "--step", 1, "--checkpoint", "state.json", "--json")[1]
@@ -45,6 +61,9 @@ def test_trace(capsys, tmp_path):
         (["peek", "good.jsonl.zst", "--text-key", "body"], "no key 'body'"),
         (["stats", "good.jsonl.zst", "--format", "xml"], "format must be one of"),
         (["stats", "look.py:n"], "not a pipe"),
+        (["stats", "look.py:sf"], "not a pipe"),
+        (["peek", "look.py:needs"], "without arguments"),
+        (["peek", "look.py"], "look.py:name"),
         (["trace", "look.py:data", "--step", 0], "give a state"),
         (["trace", "look.py:data", "--step", 0, "--checkpoint", "look.py"], "not JSON"),
     ],

@@ -58,3 +58,40 @@ def test_packed_conversations(tmp_path):
         )
     with pytest.raises(ValueError, match="past the start of step 1"):
         sf.trace(packs, 1, loader.state_dict())
+
+
+def lines(trace):
+    return [[int(place.rpartition(" ")[2]) for place in places] for places in trace.samples.values()]
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("name", ["flat shard", "unbatched", "cached epochs"])
+def test_each_item_is_put_down_to_its_own_record(name, lanes, tmp_path):
+    texts = sf.load_corpus(write(tmp_path / "a.jsonl.gz", [f"line {n}" for n in range(1, 13)]))
+    pipe = {
+        "flat shard": texts.flat_shard_by_rank(lambda text: [text + " ", " " + text]).cycle(),
+        "unbatched": texts.batch(4).seeded_shuffle(0, 2).flatmap().cycle(),
+        "cached epochs": texts.cache(tmp_path / "cache").cycle(),
+    }[name]
+    loader = sf.Loader(pipe, 6, lanes=lanes, collate_fn=list)
+    for step, batch in enumerate(islice(loader, 6)):
+        expected = [[int(text.split()[1])] for _, text in sorted(zip(loader.info.positions, batch, strict=True))]
+        assert lines(sf.trace(loader, step)) == expected
+
+
+def test_a_pack_names_no_example_that_merely_looks_like_a_part_of_it(tmp_path):
+    path = write(tmp_path / "a.jsonl", ["1 4", "1 3", "2 1", "1 1", "1 2"])
+    packs = sf.tokenize(sf.load_corpus(path), own_number).then(sf.pack_examples, 4)
+    assert sorted(lines(sf.trace(packs, 0, global_batch_size=3, lanes=1))) == [[1], [2, 3], [4, 5]]
+
+
+def test_what_would_trace_another_run_is_refused(tmp_path):
+    texts = sf.load_corpus(write(tmp_path / "a.jsonl", [f"line {n}" for n in range(1, 13)])).seeded_shuffle(0)
+    loader = sf.Loader(texts, 4, collate_fn=list)
+    loader.set_epoch(3)
+    state = loader.state_dict()
+    assert lines(sf.trace(loader, 0, state)) == [[int(text.split()[1])] for text in next(iter(loader))]
+    with pytest.raises(ValueError, match="give a state"):
+        sf.trace(loader, 0)
+    with pytest.raises(ValueError, match="2 was given for the lanes, and the state has 1"):
+        sf.trace(texts, 0, state, lanes=2)

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 
 import sprucfluo_like as sf
 
@@ -132,3 +133,61 @@ def test_plots():
     assert "<polyline" in ramp._repr_html_() and "▁" not in str(sf.plot(lambda step: 1))
     pipe = sf.mix({"a": (rows(["a"]), sf.curriculum.WeightStages({1: 1, 3: 3})), "b": (rows(["b"]), 1)})
     assert sf.plot(pipe).values == {"a": [0.5, 0.5, 0.75, 0.75], "b": [0.5, 0.5, 0.25, 0.25]}
+
+
+def test_functions_get_what_they_would_in_training():
+    def tensors(input_ids, attention_mask):
+        return {"input_ids": torch.as_tensor(input_ids), "attention_mask": torch.as_tensor(attention_mask)}
+
+    mixed = sf.mix({"a": (rows(["abcde"] * 9), 3), "b": (rows(["vwxyz"] * 9), 1)})
+    pipe = mixed.filter(lambda row: tensors(**row)).map(lambda row: tensors(**row))
+    assert {item.source for item in pipe.peek(12).shown} == {"a", "b"}
+    assert pipe.describe().sources["b"] == {"weight": 0.25, "samples": 9, "tokens": 54}
+    assert len(mixed.flatmap(lambda row: [tensors(**row)]).peek(3).items) == 3
+
+
+def test_a_view_uses_the_cache_of_training_and_still_names_sources(tmp_path):
+    pipe = sf.mix({"a": (rows(["abcde"] * 3).cache(tmp_path, 1), 1)})
+    list(pipe)
+    stored = sorted(tmp_path.rglob("*"))
+    assert "from a" in str(pipe.peek()) and sorted(tmp_path.rglob("*")) == stored
+
+
+def test_batches_are_seen_as_rows():
+    for pipe in (rows(["abcde"] * 4).batch(2), rows(["abcde"] * 4).batch_by_tokens(12)):
+        row = "97 98 99 100 101 0 "
+        assert str(pipe.peek(1)).splitlines() == ["--- 0: 2 rows, 12 tokens", row, "[next document]", row]
+        assert (pipe.describe().items, pipe.describe().histogram, pipe.profile().tokens) == (2, [(6, 6, 4)], 24)
+
+
+@pytest.mark.parametrize(
+    ("record", "shown"),
+    [
+        ({"input_ids": [1, 2], "url": "u"}, "1 2 \nurl: u"),
+        ({"input_ids": [1, 2], "labels": 1}, "input_ids: [1, 2]\nlabels: 1"),
+        ({"input_ids": [[1], [2, 3]]}, "input_ids: [[1], [2, 3]]"),
+        ({"input_ids": 5}, "input_ids: 5"),
+        ({"text": "می\u200cروم\xa0x"}, "text: می\u200cروم\xa0x"),
+    ],
+)
+def test_a_path_shows_all_its_fields(record, shown, tmp_path):
+    path = write(tmp_path / "a.jsonl", [record])
+    assert str(sf.peek(path)).partition("\n")[2] == shown
+    assert sf.describe(path).items == sf.profile(path).stages[0]["items"] == 1 and "a.jsonl" in str(sf.diagram(path))
+
+
+def test_describe_says_what_it_cannot_know_of_a_mix_of_documents():
+    texts = sf.mix({"a": (sf.from_iterable(["abc"]).cycle(), 3), "b": (sf.from_iterable(["de"]).cycle(), 1)})
+    found = texts.then(sf.tokenize_and_group_texts, byte_ids, 6).describe(10)
+    assert found.sources["a"] == {"weight": 0.75, "samples": 750, "tokens": None} and found.sources_read_ahead
+    assert "unknown" in str(found) and "tokenize before mixing" in str(found)
+
+
+def test_describe_gives_up_on_a_filter_that_keeps_nothing():
+    found = sf.from_iterable([0]).cycle().filter(bool, max_rejected=10**12).describe(seconds=0.01)
+    assert (found.items, found.complete) == (0, False) and found.left_out["filtered"] > 1000
+
+
+def test_profile_tells_stages_of_one_kind_apart():
+    stages = sf.from_iterable(["a"]).map(str.upper).map(len).profile().stages
+    assert [row["stage"] for row in stages[1:]] == ["map 1 (upper)", "map 2 (len)"]

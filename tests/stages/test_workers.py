@@ -5,9 +5,12 @@ import os
 import random
 import threading
 import time
+from functools import partial
+from itertools import islice
 
 import psutil
 import pytest
+import torch
 
 import sprucfluo_like as sf
 from sprucfluo_like.formats import piece
@@ -96,3 +99,43 @@ def test_the_stream_is_the_same_on_any_number_of_cores(cut, tmp_path, gpt2, monk
         assert bool(error) == bool(cut) and no_threads_left()
         results.append((head + ids(rest), error, state))
     assert results[0] == results[1] == results[2]
+
+
+def tensor_of(number):
+    return torch.full((3,), number)
+
+
+def test_tensors_cross_processes_without_a_file_descriptor_each():
+    before = psutil.Process().num_fds()
+    kept = list(sf.from_iterable(range(300)).map(tensor_of).map(torch.neg, workers=2, kind="process"))
+    assert [int(tensor[0]) for tensor in kept] == list(range(0, -300, -1))
+    assert psutil.Process().num_fds() < before + 30
+
+
+class Awkward(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def fails_at_3(kind, number):
+    if number == 3 and kind == "result":
+        return lambda: None
+    if number == 3:
+        raise Awkward(1, 2) if kind == "awkward" else KeyError("three")
+    return number
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "message"),
+    [
+        ("plain", KeyError, "three"),
+        ("awkward", RuntimeError, "Awkward: 1 and 2"),
+        ("result", Exception, "local object"),
+    ],
+)
+def test_an_error_in_a_process_keeps_its_place_and_its_origin(kind, error, message):
+    iterator = iter(sf.from_iterable(range(9)).map(partial(fails_at_3, kind), workers=2, kind="process"))
+    assert list(islice(iterator, 3)) == [0, 1, 2]
+    with pytest.raises(error, match=message) as caught:
+        next(iterator)
+    assert "fails_at_3" in str(caught.value.__cause__)

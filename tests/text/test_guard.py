@@ -1,19 +1,24 @@
 """Each known way in which gigatoken differs from Hugging Face, and those in which it doesn't."""
 
 import copy
+import gc
 import json
 import pickle
 import random
 import sys
+import time
 import unicodedata
 from functools import partial
+from itertools import islice
 
+import psutil
 import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, CodeLlamaTokenizer, PreTrainedTokenizerFast
 
 import sprucfluo_like as sf
-from sprucfluo_like.text import fast, guard
+from sprucfluo_like.core.memory import MemoryMeter
+from sprucfluo_like.text import fast, guard, tokenize
 from sprucfluo_like.text.encoders import make_encoder
 
 from ..support.data import pretrained
@@ -237,3 +242,34 @@ def test_the_cache_is_dropped_past_its_budget(monkeypatch):
             break
     assert engine._tokenizer is not first
     assert_same_ids(tokenizer)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_the_programs_own_growth_does_not_drop_the_cache(cores, monkeypatch):
+    monkeypatch.setattr(tokenize, "cores", lambda: cores)
+    monkeypatch.setattr(fast, "CACHE_BYTES", 2**26)
+    tokenizer = make()
+    engine = make_encoder(tokenizer, "gigatoken")._engine
+    batches = iter(sf.Loader(sf.tokenize(sf.from_iterable(["a b"] * 400), tokenizer, 2), 8, lanes=8, prefetch=0))
+    next(batches)
+    time.sleep(0.3)  # For the queued batches to be done.
+    first, ballast = engine._tokenizer, b"x" * 2**27
+    assert len(list(batches)) == 49 and ballast and engine._tokenizer is first
+
+
+def test_the_meter_agrees_with_psutil_and_leaves_no_file_open():
+    gc.collect()
+    process = psutil.Process()
+    before, meter = process.num_fds(), MemoryMeter()
+    assert meter.resident() == pytest.approx(process.memory_info().rss, abs=2**23)
+    del meter
+    assert process.num_fds() == before
+
+
+def test_huge_documents_shorten_the_queue(monkeypatch):
+    monkeypatch.setattr(tokenize, "cores", lambda: 2)
+    monkeypatch.setattr(tokenize, "_LARGEST_BATCH", 100)
+    for length, ahead in [(1000, 1), (10, 4)]:
+        read = []
+        texts = sf.from_iterable(["a" * length] * 50).map(lambda text, read=read: read.append(0) or text)
+        assert len(list(islice(sf.tokenize(texts, make(), 1), 20))) == 20 and len(read) == 20 + ahead

@@ -168,8 +168,34 @@ def test_examples_are_apart_on_transformers_flash_attention_path(monkeypatch):
         for size in (1, 2, len(packs)):
             batches = [sf.Collator(**options)(packs[at : at + size]) for at in range(0, len(packs), size)]
             assert sum(summed_loss(model, batch.to(device)) for batch in batches) == expected, (options, size)
-    without_bounds = {key: value for key, value in sf.Collator()(packs).to(device).items() if "seq_lens" not in key}
-    assert summed_loss(model, without_bounds) != expected
+    assert summed_loss(model, sf.Collator(flash_bounds=False)(packs).to(device)) != expected
+
+
+def test_validation_gives_no_bounds_to_a_model_that_takes_none():
+    class Strict(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny_model()
+
+        def forward(self, input_ids, position_ids, use_cache):
+            return self.inner(input_ids, position_ids=position_ids, use_cache=use_cache)
+
+    held_out = sf.ValidationSet(sf.from_iterable(examples(random.Random(0), 12, 14)).then(sf.pack_examples, 24), 2)
+    assert held_out.evaluate(torch.nn.DataParallel(Strict())).loss == pytest.approx(
+        held_out.evaluate(tiny_model()).loss
+    )
+
+
+def test_the_trainer_refuses_to_split_bounds_over_devices(tmp_path):
+    from transformers import TrainingArguments
+
+    packs = sf.from_iterable(examples(random.Random(0), 12, 14)).then(sf.pack_examples, 24)
+    trainer = sf.LoaderTrainer(tiny_llama("sdpa"), TrainingArguments(tmp_path, max_steps=1), train_dataset=packs)
+    trainer.args._n_gpu, batch = 2, next(iter(trainer.loader))
+    assert trainer._prepare_inputs(batch).keys() == batch.keys()
+    trainer.model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(ValueError, match="use torchrun"):
+        trainer._prepare_inputs(batch)
 
 
 def test_the_collators_layouts():
