@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 FLASH_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -12,10 +13,10 @@ def bound_fields(positions: torch.Tensor, cu_seqlens: bool, flash: bool) -> dict
     """The bounds in the flattened batch, under Megatron's names and under those of transformers' FlashAttention."""
     if not (cu_seqlens or flash):
         return {}
-    begins = positions == 0
+    begins = positions.numpy(force=True) == 0  # Torch would start its thread pool beside the training loop.
     begins[:, :1] = True
-    bounds = torch.cat([begins.flatten(), begins.new_ones(1)]).nonzero().flatten().to(torch.int32)
-    longest = int(bounds.diff().max()) if len(bounds) > 1 else 0
+    offsets = np.append(np.flatnonzero(begins), begins.size).astype(np.int32)
+    bounds, longest = torch.from_numpy(offsets).to(positions.device), int(np.diff(offsets).max(initial=0))
     fields: dict[str, Any] = {"cu_seqlens": bounds, "max_seqlen": longest} if cu_seqlens else {}
     if flash:
         fields.update(dict.fromkeys(FLASH_BOUNDS, bounds) | dict.fromkeys(FLASH_LENGTHS, longest))
