@@ -77,7 +77,8 @@ def _fields(item: Mapping[str, Any], characters: int, hidden: tuple[str, ...] = 
 def _batch(rows: list[Mapping[str, Any]], tokenizer: Any, characters: int) -> Shown:
     spans: list[Span] = []
     for row in rows[:_MOST_ROWS]:
-        first = spans[-1].document + 1 if spans else 0
+        first = spans[-1].document if spans else 0
+        spans += [Span("\n[next row]\n", first)] * bool(spans)
         spans += [replace(span, document=first + span.document) for span in _row(row, tokenizer, characters).spans]
     size = f"{counted(len(rows), 'row')}, {counted(sum(len(row['input_ids']) for row in rows), 'token')}"
     size += f", the first {_MOST_ROWS} shown" * (len(rows) > _MOST_ROWS)

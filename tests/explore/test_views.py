@@ -156,7 +156,7 @@ def test_a_view_uses_the_cache_of_training_and_still_names_sources(tmp_path):
 def test_batches_are_seen_as_rows():
     for pipe in (rows(["abcde"] * 4).batch(2), rows(["abcde"] * 4).batch_by_tokens(12)):
         row = "97 98 99 100 101 0 "
-        assert str(pipe.peek(1)).splitlines() == ["--- 0: 2 rows, 12 tokens", row, "[next document]", row]
+        assert str(pipe.peek(1)).splitlines() == ["--- 0: 2 rows, 12 tokens", row, "[next row]", row]
         assert (pipe.describe().items, pipe.describe().histogram, pipe.profile().tokens) == (2, [(6, 6, 4)], 24)
 
 
