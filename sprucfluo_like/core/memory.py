@@ -11,7 +11,7 @@ _meters: "weakref.WeakValueDictionary[int, MemoryMeter]" = weakref.WeakValueDict
 
 
 class MemoryMeter:
-    """On Linux a reading gives up the GIL once, where psutil's does so six times."""
+    """On Linux a reading gives up the GIL once, where psutil's does so several times."""
 
     def __init__(self) -> None:
         self._descriptor: int | None = None

@@ -22,7 +22,7 @@ def token_count(item: Any) -> int | None:
 
 @functools.cache
 def sample_maker() -> Callable[[dict[str, np.ndarray]], Any]:
-    """A function that wraps a dict as a BatchEncoding, in a tenth of its constructor's time."""
+    """A function that wraps a dict as a BatchEncoding, in a fraction of its constructor's time."""
     from transformers import BatchEncoding
 
     if vars(BatchEncoding()) != {"data": {}, "_encodings": None, "_n_sequences": None}:

@@ -1,7 +1,7 @@
 """The first items of a stream, as a person would read them."""
 
 import reprlib
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
@@ -13,7 +13,7 @@ from ..core.printing import printable
 from ..core.samples import IGNORED, POSITIONS, SOURCE
 from ..core.stage import pipe_method
 from ..text.pack import BOUNDS, MODEL_FIELDS
-from .probes import look, new_run, pipe_of, probed, rows_in, unwatched
+from .probes import labelled_in, look, new_run, pipe_of, probed, rows_in, unwatched
 from .view import FAINT, RULE, View, badge, counted, escape, tint
 
 _MOST_FIELDS, _MOST_ROWS = 40, 4
@@ -154,7 +154,6 @@ def peek(data: Any, n: int = 5, *, tokenizer: Any = None, characters: int = 600)
         items = list(islice(stream, check_int("n", n, 0)))
     shown = [_shown(item, tokenizer, characters) for item in items]
     for item in items:
-        for sample in item if isinstance(item, (list, tuple)) else [item]:
-            if isinstance(sample, MutableMapping):
-                sample.pop(SOURCE, None)
+        for sample in labelled_in(item):
+            sample.pop(SOURCE, None)
     return Peek(items, shown, [name for stage in pipe.upstream() for name in stage.inputs if name])

@@ -52,6 +52,16 @@ def look(pipe: Pipe, run: Run) -> "closing[PipeIterator]":
     return closing(PipeIterator(pipe, Context(run=run)))
 
 
+def samples_in(item: Any) -> list[Any]:
+    """A batch's samples, or else the item alone."""
+    return list(item) if isinstance(item, (list, tuple)) else [item]
+
+
+def labelled_in(item: Any) -> list[MutableMapping[str, Any]]:
+    """Those of its samples that carry their source."""
+    return [sample for sample in samples_in(item) if isinstance(sample, MutableMapping) and SOURCE in sample]
+
+
 def rows_in(item: Any) -> list[Mapping[str, Any]]:
     """The item if it is a row of tokens, its rows if it is a batch of them, and otherwise none."""
 
@@ -63,7 +73,7 @@ def rows_in(item: Any) -> list[Mapping[str, Any]]:
             return False
         return ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) and shapes <= {ids.shape}
 
-    rows = list(item) if isinstance(item, (list, tuple)) else [item]
+    rows = samples_in(item)
     return rows if all(isinstance(row, Mapping) and is_row(row) for row in rows) else []
 
 
@@ -90,19 +100,15 @@ class _WithoutSource:
         self._fn, self.__name__ = fn, function_name(fn)
 
     def __call__(self, item: Any) -> Any:
-        labelled = [x for x in (item if isinstance(item, (list, tuple)) else [item]) if _can_label(x) and SOURCE in x]
+        labelled = labelled_in(item)
         sources = [sample.pop(SOURCE) for sample in labelled]
         result = self._fn(item)
         for sample, source in zip(labelled, sources, strict=True):
             sample[SOURCE] = source
-        if len(set(sources)) == 1 and _can_label(result):
+        if len(set(sources)) == 1 and isinstance(result, MutableMapping):
             result = copy.copy(result)
             result[SOURCE] = sources[0]
         return result
-
-
-def _can_label(item: Any) -> bool:
-    return isinstance(item, MutableMapping)
 
 
 def _extras_under(pipe: Pipe, extras: frozenset[str]) -> frozenset[str]:

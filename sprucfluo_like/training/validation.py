@@ -101,8 +101,6 @@ class ValidationSet:
             for batch in self:
                 inputs = batch.to(device)
                 labels = inputs.pop("labels")[:, 1:]
-                if POSITIONS in inputs and hasattr(getattr(model, "module", model), "config"):
-                    inputs["use_cache"] = False  # With a cache, transformers lets documents see each other.
                 output = model(**{key: value for key, value in inputs.items() if key not in unwanted})
                 logits = getattr(output, "logits", output)[:, :-1]
                 for source, scores, targets in zip(batch.info.sources or (), logits, labels, strict=False):
